@@ -1,0 +1,221 @@
+/* The thread pool. The launching thread, the leader, writes each worker's share of a job into
+ * that worker's slot. A share that nobody has begun is stolen, so a worker that is asleep or has
+ * no core delays nothing. Workers start on first use, and again in a forked child. */
+#include "support.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { IDLE, OFFERED, RUNNING };
+enum { WORKER_YIELDS_AFTER_NS = 50000, LEADER_YIELDS_AFTER_NS = 300000 };
+enum { SPINS_PER_CLOCK_READ = 32, NEIGHBOURS = 4, MOST_TASKS = 1 << 30 };
+
+typedef struct {
+    /* All that a launch exchanges with a worker fills one cache line. */
+    _Alignas(2 * LINE) _Atomic uint8_t state;
+    uint8_t status;
+    uint16_t threads;
+    uint32_t grain;
+    _Atomic uint64_t range; /* The tasks not yet taken: begin << 32 | end, counted from `first`. */
+    job job;
+    int64_t first;
+    /* The worker's own. */
+    struct team *team;
+    pthread_t thread;
+    scratch scratch;
+} slot;
+_Static_assert(offsetof(slot, team) == LINE, "a launch must fit one cache line");
+
+typedef struct team {
+    pool pool;
+    int64_t spin_ns;
+    _Atomic bool stopping;
+    _Alignas(2 * LINE) _Atomic int64_t leader; /* Its process: a lock inherited by fork is free. */
+    int64_t process, started;
+    _Alignas(2 * LINE) _Atomic uint32_t sleeping; /* Bit i % 32 stands for worker i. */
+    slot slots[];
+} team;
+
+static void wake(team *t, uint32_t workers) {
+    atomic_fetch_and(&t->sleeping, ~workers);
+    syscall(SYS_futex, &t->sleeping, FUTEX_WAKE_BITSET_PRIVATE, INT_MAX, 0, 0, workers);
+}
+
+/* Runs what is left of `share`, in ever smaller pieces: its owner from the front, others from the back. */
+static bool drain(slot *share, slot *self, void *scratch) {
+    const job *j = &self->job;
+    uint64_t range = atomic_load_explicit(&share->range, memory_order_relaxed);
+    bool worked = false;
+    for (;;) {
+        uint64_t begin = range >> 32, end = (uint32_t)range, left = end - begin;
+        if (!left) return worked;
+        uint64_t count = left < 2 * (uint64_t)self->grain ? left : larger(self->grain, left / 3);
+        uint64_t rest = share == self ? range + (count << 32) : range - count;
+        if (!atomic_compare_exchange_weak(&share->range, &range, rest)) continue;
+        int64_t from = self->first + (share == self ? begin : end - count);
+        int32_t status = j->run(j->kernel, j->args, from, from + count, scratch);
+        if (status) self->status = status;
+        worked = true;
+        range = count == left ? rest : atomic_load_explicit(&share->range, memory_order_relaxed);
+    }
+}
+
+static void work(team *t, slot *self) {
+    if (!scratch_fit(&self->scratch, self->job.scratch_bytes)) return;
+    drain(self, self, self->scratch.data);
+    if (self->job.tasks < 2 * (int64_t)self->grain * self->threads) return;
+    /* If every worker looked at every share, many cores would drown in cache traffic. */
+    for (int step = 1, misses = 0; step < self->threads && misses < NEIGHBOURS; step++) {
+        slot *other = &t->slots[(self - t->slots + step) % self->threads];
+        misses = drain(other, self, self->scratch.data) ? 0 : misses + 1;
+    }
+}
+
+static bool is_offered(slot *s) {
+    return atomic_load_explicit(&s->state, memory_order_relaxed) == OFFERED;
+}
+
+static void sleep_until_woken(team *t, slot *self) {
+    uint32_t bit = 1u << (self - t->slots) % 32;
+    uint32_t sleeping = atomic_fetch_or(&t->sleeping, bit) | bit;
+    if (atomic_load(&self->state) != OFFERED && !t->stopping)
+        syscall(SYS_futex, &t->sleeping, FUTEX_WAIT_BITSET_PRIVATE, sleeping, 0, 0, bit);
+}
+
+static bool await_offer(team *t, slot *self) {
+    for (int64_t since = 0; !t->stopping;) {
+        for (int spin = 0; spin < SPINS_PER_CLOCK_READ; spin++, relax())
+            if (is_offered(self)) return true;
+        int64_t now = nanoseconds();
+        if (!since) since = now;
+        if (now - since >= t->spin_ns) {
+            sleep_until_woken(t, self);
+            since = 0;
+        } else if (now - since > WORKER_YIELDS_AFTER_NS) {
+            sched_yield();
+        }
+    }
+    return false;
+}
+
+static void *serve(void *own_slot) {
+    slot *self = own_slot;
+    while (await_offer(self->team, self)) {
+        uint8_t offered = OFFERED;
+        if (!atomic_compare_exchange_strong(&self->state, &offered, RUNNING)) continue;
+        __builtin_prefetch(self->job.args);
+        work(self->team, self);
+        atomic_store_explicit(&self->state, IDLE, memory_order_release);
+    }
+    wake(self->team, ~0u); /* A sleeper that shares our bit may have missed the call to stop. */
+    return NULL;
+}
+
+/* Returns how many threads can take part, the leader among them. */
+static int64_t start_workers(team *t, const launch *l) {
+    if (t->process != l->process) {
+        for (int64_t i = 0; i < t->pool.threads; i++) t->slots[i] = (slot){.team = t};
+        t->process = l->process;
+        t->started = 1;
+        t->sleeping = 0;
+    }
+    if (t->started >= l->threads) return l->threads;
+    sigset_t all, before; /* Signals are for the application's threads. */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    while (t->started < l->threads &&
+           !pthread_create(&t->slots[t->started].thread, NULL, serve, &t->slots[t->started]))
+        t->started++;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return t->started;
+}
+
+static void await_finish(slot *s, const launch *l) {
+    uint8_t offered = OFFERED;
+    if (is_offered(s) && atomic_compare_exchange_strong(&s->state, &offered, IDLE)) return;
+    for (int64_t since = 0;;) {
+        for (int spin = 0; spin < SPINS_PER_CLOCK_READ; spin++, relax())
+            if (atomic_load_explicit(&s->state, memory_order_acquire) == IDLE) return;
+        int64_t now = nanoseconds();
+        if (!since) since = now;
+        if (now - since < LEADER_YIELDS_AFTER_NS) continue;
+        if (l->while_waiting) l->while_waiting(l->job.kernel);
+        sched_yield();
+    }
+}
+
+static int32_t lead(team *t, const launch *l, int64_t first, int64_t tasks) {
+    int64_t threads = start_workers(t, l), begin = tasks;
+    /* Every range is set before any worker starts, since a worker may steal at once. */
+    for (int64_t i = threads - 1; i >= 0; i--) {
+        slot *s = &t->slots[i];
+        int64_t end = begin;
+        begin = (tasks * i + threads - 1) / threads;
+        s->status = 0;
+        s->threads = threads;
+        s->grain = smaller(l->grain, MOST_TASKS);
+        s->job = l->job;
+        s->first = first;
+        atomic_store_explicit(&s->range, begin << 32 | end, memory_order_relaxed);
+    }
+    for (int64_t i = 1; i < threads; i++)
+        atomic_store_explicit(&t->slots[i].state, OFFERED, memory_order_release);
+    atomic_thread_fence(memory_order_seq_cst);
+    uint32_t sleepers = atomic_load_explicit(&t->sleeping, memory_order_relaxed);
+    if (threads < 32) sleepers &= (1u << threads) - 2;
+    if (sleepers) wake(t, sleepers);
+
+    for (int64_t i = 0; i < threads; i++) drain(&t->slots[i], &t->slots[0], l->scratch);
+    int32_t status = t->slots[0].status;
+    for (int64_t i = 1; i < threads; i++) {
+        await_finish(&t->slots[i], l);
+        if (t->slots[i].status) status = t->slots[i].status;
+    }
+    return status;
+}
+
+/* While another run has the pool, this one works alone, a piece at a time, and keeps asking. */
+static int32_t run_launch(pool *p, const launch *l) {
+    team *t = (team *)p;
+    const job *j = &l->job;
+    int32_t status = 0;
+    for (int64_t done = 0, count; done < j->tasks && !status; done += count) {
+        int64_t leader = atomic_load_explicit(&t->leader, memory_order_relaxed);
+        if (leader != l->process && atomic_compare_exchange_strong(&t->leader, &leader, l->process)) {
+            count = smaller(j->tasks - done, MOST_TASKS);
+            status = lead(t, l, done, count);
+            atomic_store_explicit(&t->leader, 0, memory_order_release);
+        } else {
+            count = smaller(j->tasks - done, larger(l->grain, j->tasks / (2 * l->threads)));
+            status = j->run(j->kernel, j->args, done, done + count, l->scratch);
+        }
+    }
+    return status;
+}
+
+pool *onnxkiln_pool_open(int64_t threads, int64_t spin_ns) {
+    threads = smaller(threads, UINT16_MAX);
+    size_t bytes = sizeof(team) + threads * sizeof(slot);
+    team *t = aligned_alloc(_Alignof(team), bytes);
+    if (!t) return NULL;
+    memset(t, 0, bytes);
+    t->pool = (pool){run_launch, threads};
+    t->spin_ns = spin_ns;
+    return &t->pool;
+}
+
+void onnxkiln_pool_close(pool *p) {
+    team *t = (team *)p;
+    t->stopping = true;
+    wake(t, ~0u);
+    for (int64_t i = 1; t->process == getpid() && i < t->started; i++) {
+        pthread_join(t->slots[i].thread, NULL);
+        scratch_free(&t->slots[i].scratch);
+    }
+    free(t);
+}

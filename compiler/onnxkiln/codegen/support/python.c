@@ -1,0 +1,146 @@
+/* The entry point as a Python function: through ctypes, each array would cost microseconds.
+ * It uses Python's and NumPy's stable ABIs alone, so one artifact serves every Python release.
+ * The symbols are weak, because the library also loads where there is no Python. */
+#include "support.h"
+
+typedef struct object object;
+#define PYTHON extern __attribute__((weak))
+PYTHON char PyDict_Type, PyList_Type;
+PYTHON object *PyDict_GetItem(object *, object *), *PyList_GetItem(object *, intptr_t);
+PYTHON object *PyList_New(intptr_t), *PyTuple_Pack(intptr_t, ...), *PyLong_FromLong(long);
+PYTHON object *PyCapsule_New(void *, const char *, void (*)(object *)), *PyErr_Occurred(void);
+PYTHON intptr_t PyDict_Size(object *);
+PYTHON int PyList_SetItem(object *, intptr_t, object *), PyErr_CheckSignals(void);
+PYTHON void *PyCapsule_GetPointer(object *, const char *), *PyLong_AsVoidPtr(object *);
+PYTHON void *PyEval_SaveThread(void), PyEval_RestoreThread(void *);
+PYTHON void Py_IncRef(object *), Py_DecRef(object *);
+
+enum { C_CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITEABLE = 0x400 };
+enum { NEEDS_CONVERSION = 0, COPIED_OUTPUT = 2048 };
+
+/* What follows an ndarray's object header. */
+typedef struct {
+    char *data;
+    int rank;
+    int64_t *shape, *strides;
+    object *base, *dtype;
+    int flags;
+} array;
+
+typedef struct {
+    object *name, *dtype;
+    int64_t item_bytes, rank;
+    int64_t shape[]; /* Negative where the size is free. */
+} port;
+
+/* Filled in by onnxkiln_runtime.native. */
+typedef struct {
+    context *context;
+    int64_t *args;
+    object **held;
+    int64_t header_bytes; /* Of a Python object; its type is the header's last word. */
+    object *library, *ndarray;
+    object *(*new_array)(object *type, object *dtype, int rank, int64_t *shape, int64_t *strides,
+                         void *data, int flags, object *);
+    int (*set_base)(object *array, object *base);
+    int64_t inputs, outputs;
+    const port *ports;
+} binding;
+
+static array *fields(const binding *b, object *o) { return (array *)((char *)o + b->header_bytes); }
+static void *type_of(const binding *b, object *o) { return ((void **)fields(b, o))[-1]; }
+static const port *next_port(const port *p) { return (const port *)(p->shape + p->rank); }
+
+static bool read_input(const binding *b, const port *p, object *value, int64_t *args) {
+    if (!value || type_of(b, value) != b->ndarray) return false;
+    const array *a = fields(b, value);
+    if (a->dtype != p->dtype || a->rank != p->rank || ~a->flags & (C_CONTIGUOUS | ALIGNED))
+        return false;
+    args[0] = (int64_t)a->data;
+    for (int axis = 0; axis < a->rank; axis++) {
+        if (p->shape[axis] >= 0 && p->shape[axis] != a->shape[axis]) return false;
+        args[1 + axis] = a->shape[axis];
+    }
+    return true;
+}
+
+static void release_capsule(object *capsule) { onnxkiln_release(PyCapsule_GetPointer(capsule, NULL)); }
+
+static object *new_array(const binding *b, const port *p, int64_t *shape, void *data) {
+    Py_IncRef(p->dtype);
+    return b->new_array(b->ndarray, p->dtype, p->rank, shape, NULL, data, data ? WRITEABLE : 0, NULL);
+}
+
+/* Takes over the output's memory, whether or not it succeeds. */
+static object *adopt_output(const binding *b, const port *p, int64_t *args) {
+    void *data = (void *)args[0];
+    uint64_t bytes = p->item_bytes;
+    for (int axis = 0; axis < p->rank; axis++) bytes *= args[1 + axis];
+    if (bytes <= COPIED_OUTPUT) {
+        object *copy = new_array(b, p, args + 1, NULL);
+        if (copy) memcpy(fields(b, copy)->data, data, bytes);
+        onnxkiln_release(data);
+        return copy;
+    }
+    object *capsule = PyCapsule_New(data, NULL, release_capsule);
+    /* The capsule's destructor is our code, so the library must outlive it, in either order. */
+    object *base = capsule ? PyTuple_Pack(3, b->library, capsule, b->library) : NULL;
+    Py_DecRef(capsule);
+    object *view = base ? new_array(b, p, args + 1, data) : NULL;
+    if (view) b->set_base(view, base);
+    else Py_DecRef(base);
+    return view;
+}
+
+static object *collect_outputs(const binding *b, const port *p, int64_t *args) {
+    object *outputs = PyList_New(b->outputs);
+    const int64_t *offers = b->context->offers;
+    for (int64_t i = 0; i < b->outputs; i++, args += 1 + p->rank, p = next_port(p)) {
+        bool offered = offers && offers[2 * i] == args[0];
+        if (!outputs) {
+            if (!offered) onnxkiln_release((void *)args[0]);
+            continue;
+        }
+        object *output = offered ? new_array(b, p, args + 1, (void *)args[0]) : adopt_output(b, p, args);
+        if (output) {
+            PyList_SetItem(outputs, i, output);
+        } else {
+            Py_DecRef(outputs);
+            outputs = NULL;
+        }
+    }
+    return outputs;
+}
+
+static bool signal_handler_raised(context *c) {
+    PyEval_RestoreThread(c->python_state);
+    bool raised = PyErr_CheckSignals();
+    c->python_state = PyEval_SaveThread();
+    return raised;
+}
+
+/* A METH_O function. `feed` is a dict of arrays by name, or a list with one for each input.
+ * Returns the list of outputs, or an integer: a failure, or NEEDS_CONVERSION if nothing ran. */
+object *onnxkiln_python_call(object *self, object *feed) {
+    const binding *b = PyLong_AsVoidPtr(self);
+    bool named = type_of(b, feed) == &PyDict_Type;
+    if (named ? PyDict_Size(feed) != b->inputs : type_of(b, feed) != &PyList_Type)
+        return PyLong_FromLong(NEEDS_CONVERSION);
+    const port *p = b->ports;
+    int64_t *args = b->args;
+    for (int64_t i = 0; i < b->inputs; i++, args += 1 + p->rank, p = next_port(p)) {
+        b->held[i] = named ? PyDict_GetItem(feed, p->name) : PyList_GetItem(feed, i);
+        if (!read_input(b, p, b->held[i], args)) return PyLong_FromLong(NEEDS_CONVERSION);
+    }
+    /* Another thread may change the feed during the run. */
+    for (int64_t i = 0; i < b->inputs; i++) Py_IncRef(b->held[i]);
+    context *c = b->context;
+    c->interrupted = signal_handler_raised;
+    c->python_state = PyEval_SaveThread();
+    int32_t failure = onnxkiln_entry(c, b->args);
+    PyEval_RestoreThread(c->python_state);
+    c->interrupted = NULL;
+    for (int64_t i = 0; i < b->inputs; i++) Py_DecRef(b->held[i]);
+    if (failure) return PyErr_Occurred() ? NULL : PyLong_FromLong(failure);
+    return collect_outputs(b, p, args);
+}

@@ -1,0 +1,87 @@
+"""This machine's processor: its features under LLVM's names, and how many cores we may use."""
+
+import math
+import os
+from functools import cache
+
+_ARM_VENDORS = {
+    "0x41": "Arm",
+    "0x46": "Fujitsu",
+    "0x48": "HiSilicon",
+    "0x4e": "NVIDIA",
+    "0x51": "Qualcomm",
+    "0x61": "Apple",
+    "0xc0": "Ampere",
+}
+_X86_VENDORS = {"AuthenticAMD": "AMD", "GenuineIntel": "Intel"}
+
+# Linux's names, where LLVM's are not simply the same without underscores.
+_LLVM_NAMES = {
+    "abm": "lzcnt",
+    "amx_bf16": "amx-bf16",
+    "amx_int8": "amx-int8",
+    "amx_tile": "amx-tile",
+    "asimd": "neon",
+    "asimddp": "dotprod",
+    "asimdfhm": "fp16fml",
+    "asimdhp": "fullfp16",
+    "asimdrdm": "rdm",
+    "atomics": "lse",
+    "bmi1": "bmi",
+    "fp": "fp-armv8",
+    "lahf_lm": "sahf",
+    "pclmulqdq": "pclmul",
+    "pni": "sse3",
+    "sha_ni": "sha",
+    "sse4_1": "sse4.1",
+    "sse4_2": "sse4.2",
+}
+
+
+@cache
+def _description() -> dict[str, str]:
+    fields = {}
+    with open("/proc/cpuinfo") as lines:
+        for line in lines:
+            key, colon, value = line.partition(":")
+            if not colon:  # The first core's entry has ended.
+                break
+            fields[key.strip()] = value.strip()
+    return fields
+
+
+@cache
+def features() -> frozenset[str]:
+    flags = _description().get("flags") or _description().get("Features", "")
+    return frozenset(_LLVM_NAMES.get(flag, flag.replace("_", "")) for flag in flags.split())
+
+
+def triple() -> str:
+    system = os.uname()
+    return f"{system.machine}-{system.sysname.lower()}-gnu"
+
+
+def vendor() -> str:
+    code = _description().get("vendor_id") or _description().get("CPU implementer", "")
+    return (_X86_VENDORS | _ARM_VENDORS).get(code, code)
+
+
+def model_name() -> str:
+    return _description().get("model name", os.uname().machine)
+
+
+def usable_cores() -> int:
+    """The physical cores in this process's affinity mask, within its container's CPU quota."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({_read(siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
+
+
+def _read(path: str) -> str:
+    """Empty where the file is absent, as these are in many sandboxes."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode()
+    except OSError:
+        return ""

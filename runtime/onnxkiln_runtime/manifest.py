@@ -1,0 +1,74 @@
+"""An artifact's description of itself: what `manifest.json` holds."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Port:
+    """An input or output of the model, and how it travels as native tensors."""
+
+    name: str
+    dtype: str  # As NumPy or ml_dtypes names it, or "string". For a map, the type of the values.
+    rank: int  # Of the tensor, or of a sequence's elements.
+    shape: Sequence[int | str | None] = ()  # As declared. An input's integers are enforced.
+    kind: str = "tensor"  # Or "sequence", "zipmap" (outputs) or "map" (inputs).
+    optional: bool = False
+    denotations: Sequence[str] = ()
+    default: dict[str, Any] | None = None  # {"offset", "shape"} in the weights.
+    labels: Sequence[int | str] = ()  # A zipmap's keys.
+    key_dtype: str | None = None  # A map's.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """A kernel launch or a host step, and the ONNX nodes that it stands for."""
+
+    name: str
+    nodes: Sequence[str] = ()
+    op_types: Sequence[str] = ()
+    schedule: str = ""
+    flops: int | str = 0  # Estimates; text where they depend on the inputs' sizes.
+    bytes: int | str = 0
+    after: Sequence[int] = ()  # The steps whose results this one reads.
+    host: dict[str, Any] | None = None  # {"name", "config", "operands", "results"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    # {"kind", "triple", "cpu", "features"}, the features under LLVM's names.
+    target: dict[str, Any]
+    # {"opt_level", "dims", "denotations", "mem_pattern", "parallel"}
+    options: dict[str, Any] = field(default_factory=dict)
+    # The attributes of ModelMetadata.
+    metadata: dict[str, Any] = field(default_factory=dict)
+    weights_size: int = 0
+    messages: Sequence[str] = ()
+    strings: Sequence[str] = ()
+    steps: Sequence[Step] = ()
+
+    def to_json(self) -> bytes:
+        document = {"format_version": FORMAT_VERSION, **asdict(self)}
+        return json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
+
+    @classmethod
+    def from_document(cls, document: dict[str, Any]) -> Manifest:
+        """Keys that a later release has added within the same format version are ignored."""
+        parts = {
+            key: [_known(kind, item) for item in document[key]]
+            for key, kind in (("inputs", Port), ("outputs", Port), ("steps", Step))
+        }
+        manifest: Manifest = _known(cls, document | parts)
+        return manifest
+
+
+def _known(kind: Any, values: dict[str, Any]) -> Any:
+    return kind(**{key: values[key] for key in values.keys() & kind.__dataclass_fields__.keys()})
