@@ -1,0 +1,6 @@
+"""Races against other ONNX engines. See README.md in this folder."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

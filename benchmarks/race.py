@@ -1,0 +1,181 @@
+"""Race onnxkiln against ONNX Runtime and OpenVINO on a zoo, and print Markdown tables.
+
+A ratio is the better peer's figure over ours, so higher is better.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from statistics import geometric_mean
+
+import numpy as np
+
+from benchmarks.markdown import figure, header, row
+from benchmarks.targets import TARGETS
+from benchmarks.zoo import HELDOUT_FOLDER, MAIN_FOLDER
+from onnxkiln.measure.race import OURS, PEERS, Result, race
+from onnxkiln_runtime import cpu
+
+
+@dataclass
+class Entry:
+    """One model's results."""
+
+    name: str
+    engines: dict[str, Result] = field(default_factory=dict)
+    compile_seconds: dict[str, float] = field(default_factory=dict)
+    failure: str | None = None
+
+    def latency_ratios(self) -> dict[str, float]:
+        ratios = {}
+        for case, ours in self.engines[OURS].latency.items():
+            times = [peer.latency[case].median for peer in self._peers() if case in peer.latency]
+            ratios[case] = min(times) / ours.median
+        return ratios
+
+    def ratio(self, measure: str) -> float:
+        if measure == "latency":
+            return geometric_mean(self.latency_ratios().values())
+        best = min(getattr(peer, measure) for peer in self._peers() if not peer.failure)
+        return float(best / getattr(self.engines[OURS], measure))
+
+    def _peers(self) -> list[Result]:
+        return [result for name, result in self.engines.items() if name != OURS]
+
+
+def timed_compile(model: Path, artifact: Path, **environment: str) -> float:
+    """Seconds for the whole `onnxkiln compile` command, with its default options."""
+    command = [sys.executable, "-m", "onnxkiln", "compile", str(model), "-o", str(artifact)]
+    start = time.perf_counter()
+    subprocess.run(
+        command, env=os.environ | environment, check=True, capture_output=True, text=True
+    )
+    return time.perf_counter() - start
+
+
+def compile_times(model: Path, artifact: Path, args: argparse.Namespace) -> dict[str, float]:
+    if args.reuse and artifact.exists():
+        return {}
+    if not args.empty_cache:
+        return {"compile": timed_compile(model, artifact)}
+    with tempfile.TemporaryDirectory() as cache:
+        steps = ("compile", "recompile")
+        return {step: timed_compile(model, artifact, ONNXKILN_CACHE=cache) for step in steps}
+
+
+def enter(folder: Path, args: argparse.Namespace) -> Entry:
+    model, artifact = folder / "model.onnx", folder / "model.kiln"
+    try:
+        seconds = compile_times(model, artifact, args)
+    except subprocess.CalledProcessError as error:
+        return Entry(folder.name, failure=error.stderr.strip()[-400:] or str(error))
+    files = sorted(folder.glob("*.npz"), key=lambda file: (file.stat().st_size, file.name))
+    results = race(
+        {OURS: artifact, **dict.fromkeys(args.against, model)},
+        {file.stem: dict(np.load(file)) for file in files},
+        threads=args.threads,
+        seconds=args.seconds,
+        reference=model,
+        launches=1 if args.latency else 2,
+    )
+    failure = results[OURS].failure
+    if all(results[peer].failure for peer in args.against):
+        failure = failure or "no peer runs it"
+    return Entry(folder.name, results, seconds, failure)
+
+
+def latency_rows(entry: Entry) -> Iterator[str]:
+    for case, ratio in entry.latency_ratios().items():
+        latencies = [result.latency.get(case) for result in entry.engines.values()]
+        times = [figure(latency.median if latency else None, 1e3) for latency in latencies]
+        target = figure(TARGETS.get(entry.name, {}).get(case))
+        error = f"{entry.engines[OURS].error[case]:.0e}"
+        yield row([f"{entry.name} {case}", *times, f"{ratio:.2f}", target, error])
+
+
+def resource_table(
+    entries: Sequence[Entry], engines: Sequence[str], args: argparse.Namespace
+) -> str:
+    names = " / ".join(engines)
+    steps = ["compile", "recompile"] if args.empty_cache else ["compile"]
+    titles = [f"Cold start ms: {names}", "Ratio", f"Peak MB: {names}", "Ratio"]
+    lines = [header(["Model", *titles, *(f"{step.capitalize()} s" for step in steps)])]
+    for entry in entries:
+        cells = [entry.name]
+        for measure, scale in (("cold_start", 1e3), ("peak_memory", 1e-6)):
+            values = [None if r.failure else getattr(r, measure) for r in entry.engines.values()]
+            cells += [" / ".join(figure(v, scale) for v in values), f"{entry.ratio(measure):.2f}"]
+        lines.append(row([*cells, *(figure(entry.compile_seconds.get(step)) for step in steps)]))
+    return "\n".join(lines)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
+    add = parser.add_argument
+    add("models", nargs="*", metavar="MODEL", help="names from either zoo, or model folders")
+    add("--heldout", action="store_true", help="race the whole held-out zoo, not the main one")
+    add("--threads", type=int, default=cpu.usable_cores())
+    add("--seconds", type=float, default=2.5, help="for each case, shared by the engines")
+    add("--against", action="append", choices=PEERS, help="default: both")
+    add("--latency", action="store_true", help="leave out cold start, memory and compile time")
+    add("--reuse", action="store_true", help="keep the model.kiln that lies beside a model")
+    add("--empty-cache", action="store_true", help="compile with an empty cache, then again")
+    add("--json", action="store_true", help="print JSON, and send the tables to standard error")
+    args = parser.parse_args()
+    args.against = args.against or PEERS
+    zoos = [HELDOUT_FOLDER, MAIN_FOLDER] if args.heldout else [MAIN_FOLDER, HELDOUT_FOLDER]
+    names = args.models or sorted(path.parent.name for path in zoos[0].glob("[!.]*/model.onnx"))
+    if not names:
+        parser.error(f"{zoos[0]} is empty: build it as benchmarks/README.md describes")
+    args.folders = []
+    for name in names:
+        folders = [root / name for root in (*zoos, Path()) if (root / name / "model.onnx").exists()]
+        if not folders:
+            parser.error(f"{name} is neither in a zoo nor a folder with a model.onnx")
+        args.folders.append(folders[0])
+    return args
+
+
+def main() -> int:
+    args = parse_arguments()
+    say = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
+    engines = [OURS, *args.against]
+    versions = {engine: version(engine) for engine in engines}
+    say(
+        f"{cpu.model_name()}, {args.threads} threads;",
+        ", ".join(f"{k} {v}" for k, v in versions.items()),
+    )
+    say(header(["Model, case", *(f"{name} ms" for name in engines), "Ratio", "Target", "Error"]))
+    entries = []
+    for folder in args.folders:
+        entries.append(entry := enter(folder, args))
+        say(row([entry.name, "failed"]) if entry.failure else "\n".join(latency_rows(entry)))
+    finished = [entry for entry in entries if not entry.failure]
+    measures = ["latency"] if args.latency else ["latency", "cold_start", "peak_memory"]
+    means = {m: geometric_mean(e.ratio(m) for e in finished) for m in measures if finished}
+    if finished:
+        if not args.latency:
+            say(resource_table(finished, engines, args))
+        ratios = ", ".join(f"{m.replace('_', ' ')} {mean:.2f}x" for m, mean in means.items())
+        say(f"\nGeometric means over {len(finished)} of {len(entries)} models: {ratios}")
+    for entry in entries:
+        for failure in {entry.failure, *(r.failure for r in entry.engines.values())} - {None}:
+            say(f"\n{entry.name}: {str(failure)[:400]}")
+    if args.json:
+        models = [asdict(e) | {"ratios": {} if e.failure else e.latency_ratios()} for e in entries]
+        setup = {"cpu": cpu.model_name(), "threads": args.threads, "versions": versions}
+        print(json.dumps({**setup, "models": models, "geometric_means": means}, indent=1))
+    return int(len(finished) < len(entries))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,64 @@
+"""An engine in a process of its own, which is paused except while it answers a call."""
+
+import pickle
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, Self, cast
+
+from onnxkiln.measure import worker
+from onnxkiln_runtime.errors import OnnxKilnError
+
+
+class EngineError(OnnxKilnError):
+    """An engine could not load or run a model."""
+
+
+class Engine:
+    """Idle engines spin, so one that was not paused would take cores from the one being timed."""
+
+    def __init__(self, name: str, threads: int) -> None:
+        self.name = name
+        # In a group of its own, the kernel ends a paused process whose parent has died.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", worker.__file__, name, str(threads)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            process_group=0,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        with suppress(BrokenPipeError), self._process:  # Closes the pipes and reaps the process.
+            pass
+
+    def open(self, model: Path, feeds: dict[str, Any]) -> float:
+        return float(self._call("open", str(model), feeds))
+
+    def feed(self, feeds: dict[str, Any]) -> list[Any]:
+        return list(self._call("feed", feeds))
+
+    def sample(self, seconds: float) -> list[float]:
+        return list(self._call("sample", seconds))
+
+    def peak_memory(self) -> int:
+        return int(self._call("peak_memory"))
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        requests = cast(IO[bytes], self._process.stdin)
+        self._process.send_signal(signal.SIGCONT)
+        try:
+            pickle.dump((method, arguments), requests, protocol=5)
+            requests.flush()
+            error, result = pickle.load(cast(IO[bytes], self._process.stdout))
+        except (EOFError, BrokenPipeError):
+            raise EngineError(f"{self.name} ended with status {self._process.wait()}") from None
+        self._process.send_signal(signal.SIGSTOP)
+        if error:
+            raise EngineError(f"{self.name}: {error}")
+        return result
