@@ -1,0 +1,60 @@
+"""Where ops put their nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from .graph import Block, Function, Node, Origin, Type, Value
+from .sizes import Size, Symbol
+from .term import free_symbols
+
+
+@dataclass
+class Builder:
+    function: Function
+    nodes: list[Node]
+    origins: tuple[Origin, ...] = ()
+    # Sizes made of these symbols alone may be taken as equal. Whoever allows that must guard the
+    # code with `assumptions`, and supply other code for when they fail.
+    assumable: frozenset[Symbol] = frozenset()
+    assumptions: list[tuple[Size, Size]] = field(default_factory=list)
+
+    def assume_equal(self, a: Size, b: Size) -> bool:
+        allowed = free_symbols((a, b)) <= self.assumable
+        if allowed and (a, b) not in self.assumptions:
+            self.assumptions.append((a, b))
+        return allowed
+
+
+_CURRENT: ContextVar[Builder] = ContextVar("builder")
+
+
+def current() -> Builder:
+    return _CURRENT.get()
+
+
+@contextmanager
+def building(function: Function, nodes: list[Node] | None = None) -> Iterator[Builder]:
+    """Ops called inside append to `nodes`, by default those of the function's body."""
+    token = _CURRENT.set(Builder(function, function.body.nodes if nodes is None else nodes))
+    try:
+        yield current()
+    finally:
+        _CURRENT.reset(token)
+
+
+def trace(body: Callable[..., Sequence[Value]], params: Sequence[Type] = ()) -> Block:
+    """The block that `body` builds from its parameters. Unlink it if it goes unused."""
+    builder, block = current(), Block([Value(type_) for type_ in params])
+    outer, builder.nodes = builder.nodes, block.nodes
+    try:
+        block.use(body(*block.params))
+    except BaseException:
+        block.unlink()
+        raise
+    finally:
+        builder.nodes = outer
+    return block

@@ -1,0 +1,106 @@
+"""Ops that stay one node, so that a schedule can claim them. Each means its body.
+
+A body may emit no check: its operands' sizes already agree.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TypeVar
+
+from . import primitives as p
+from . import scalars
+from .graph import Value
+from .op import Composite
+from .ops import constant, mean, squeeze, swap_last
+from .primitives import Axes, Pads
+from .scalars import Arithmetic
+from .sizes import Shape
+
+_A = TypeVar("_A", bound=Arithmetic)
+
+
+def _shifted(x: Value, axis: int) -> Value:
+    # Subtracting the maximum keeps `exp` finite.
+    return x - p.reduce(x, combine="max", axes=(axis,))
+
+
+def _sum(x: Value, axis: int) -> Value:
+    return p.reduce(x, combine="add", axes=(axis,))
+
+
+@Composite
+def softmax(x: Value, *, axis: int) -> Value:
+    weights = x.apply("exp", _shifted(x, axis))
+    return weights * (1 / _sum(weights, axis))
+
+
+@Composite
+def log_softmax(x: Value, *, axis: int) -> Value:
+    shifted = _shifted(x, axis)
+    return shifted - x.apply("log", _sum(x.apply("exp", shifted), axis))
+
+
+@Composite
+def rms_norm(x: Value, *, axes: Axes, epsilon: float) -> Value:
+    """With no scale: that is an ordinary product, which fuses."""
+    return x * (1 / x.apply("sqrt", mean(x * x, axes) + epsilon))
+
+
+@Composite
+def layer_norm(x: Value, *, axes: Axes, epsilon: float) -> Value:
+    """Zero mean and unit variance over `axes`. Instance and group norms are this too."""
+    return rms_norm.body(x - mean(x, axes), axes=axes, epsilon=epsilon)
+
+
+@Composite
+def gelu(x: Value, *, approximate: bool) -> Value:
+    if approximate:  # 0.5 * (1 + tanh(u)) is sigmoid(2u).
+        scale = 2 * math.sqrt(2 / math.pi)
+        return x * x.apply("sigmoid", x * (x * x * (0.044715 * scale) + scale))
+    return x * (x.apply("erf", x * math.sqrt(0.5)) * 0.5 + 0.5)
+
+
+@Composite
+def pool(
+    x: Value, *, combine: str, kernel: Shape, strides: Axes, dilations: Axes, pads: Pads
+) -> Value:
+    """The max or sum (`add`) of each window of [N, *space, C]. Padding does not count."""
+    rank, fill = x.rank, constant(scalars.identity(combine, x.dtype), x.dtype)
+    x = p.pad(x, fill, pads=((0, 0), *pads, (0, 0)))
+    for axis, (size, stride, dilation) in enumerate(zip(kernel, strides, dilations), 1):
+        x = p.window(x, axis=axis, size=size, stride=stride, dilation=dilation)
+    taps = tuple(range(rank, x.rank))
+    return squeeze(p.reduce(x, combine=combine, axes=taps), taps)
+
+
+def attention_score(dot: _A, bias: _A, keep: _A, fill: _A, scale: float, softcap: float) -> _A:
+    score = dot * scale
+    if softcap:
+        score = score.apply("tanh", score / softcap) * softcap
+    return score.apply("select", keep, score + bias, fill)
+
+
+@Composite
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value,
+    keep: Value,
+    fill: Value,
+    *,
+    scale: float,
+    softcap: float,
+    nan_to_zero: bool,
+) -> Value:
+    """`q` is [..., S, D], `k` [..., T, D] and `v` [..., T, E], with leading axes that broadcast.
+
+    `bias`, `keep` and `fill` broadcast to the scores, [..., S, T]; for none, pass the scalars 0,
+    true and 0. With `nan_to_zero`, weights that are NaN, as in a fully masked row, count as zero.
+    """
+    scores = attention_score(p.matmul(q, swap_last(k)), bias, keep, fill, scale, softcap)
+    weights = softmax(scores, axis=scores.rank - 1)
+    if nan_to_zero:
+        weights = q.apply("select", q.apply("isnan", weights), 0, weights)
+    return p.matmul(weights, v)
