@@ -1,0 +1,1 @@
+"""The converters. Every module here is imported to fill the registry."""

@@ -1,0 +1,124 @@
+"""The table of operators. A converter's signature is its schema.
+
+Inputs are positional, with None for one that is left out. Attributes are keywords in snake case:
+text is `str`, a list is a tuple, a tensor is a constant `Value` and a graph is a `Subgraph`.
+A keyword called `node` receives the `Site`. Several results are returned as a tuple.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, TypeAlias, TypeVar
+
+from onnxkiln_passes.ir import ops
+from onnxkiln_passes.ir.errors import require
+from onnxkiln_passes.ir.graph import Value
+from onnxkiln_passes.ir.sizes import Shape
+
+from . import operators
+from .tensors import Strings
+
+# An input with this annotation arrives as its integers, flattened. Each is a number where it is
+# known, and otherwise a symbolic size.
+Static: TypeAlias = Shape
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a converter may need to know of its node, beyond inputs and attributes."""
+
+    name: str
+    op_type: str
+    opset: int
+    outputs: Sequence[str]
+    strings: Strings
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.outputs) and bool(self.outputs[output])
+
+
+@dataclass(frozen=True)
+class Converter:
+    domain: str
+    op_type: str
+    since: int
+    function: Callable[..., Any]
+
+    @cached_property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    def __call__(
+        self, inputs: Sequence[Any], attributes: Mapping[str, Any], site: Site
+    ) -> tuple[Any, ...]:
+        parameters = self._parameters.values()
+        named = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        keywords = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
+        kinds = {p.kind for p in parameters}
+        arguments = [*inputs, *[None] * (len(named) - len(inputs))]
+        if inspect.Parameter.VAR_POSITIONAL not in kinds:
+            extra = [x for x in arguments[len(named) :] if x is not None]
+            require(not extra, f"it takes at most {len(named)} inputs")
+            del arguments[len(named) :]
+        for k, parameter in enumerate(named):
+            arguments[k] = _argument(parameter, arguments[k])
+        given = {**attributes, **({"node": site} if "node" in keywords else {})}
+        if inspect.Parameter.VAR_KEYWORD not in kinds:
+            for name in given:
+                require(name in keywords, f"it has no attribute {name!r}")
+        for name, parameter in keywords.items():
+            missing = parameter.default is parameter.empty and name not in given
+            require(not missing, f"attribute {name!r} is missing")
+        results = self.function(*arguments, **given)
+        return results if type(results) is tuple else (results,)
+
+
+def _argument(parameter: inspect.Parameter, value: Any) -> Any:
+    wanted = str(parameter.annotation).removesuffix(" | None")
+    if value is None:
+        optional = parameter.default is not parameter.empty or wanted != str(parameter.annotation)
+        require(optional, f"input {parameter.name!r} is missing")
+        return None if parameter.default is parameter.empty else parameter.default
+    if wanted in ("Value", "Static"):
+        require(isinstance(value, Value), f"input {parameter.name!r} must be a tensor")
+    return ops.to_sizes(value) if wanted == "Static" else value
+
+
+_TABLE: dict[tuple[str, str], list[Converter]] = {}
+
+
+def converts(*op_types: str, since: int = 1, domain: str = "") -> Callable[[_F], _F]:
+    """Register a converter, from opset `since` until a later one takes over."""
+
+    def register(function: _F) -> _F:
+        for op_type in op_types:
+            versions = _TABLE.setdefault((domain, op_type), [])
+            versions.append(Converter(domain, op_type, since, function))
+            versions.sort(key=lambda converter: converter.since)
+        return function
+
+    return register
+
+
+@cache
+def _table() -> Mapping[tuple[str, str], list[Converter]]:
+    for module in pkgutil.walk_packages(operators.__path__, f"{operators.__name__}."):
+        importlib.import_module(module.name)
+    return _TABLE
+
+
+def find_converter(domain: str, op_type: str, opset: int) -> Converter | None:
+    versions = _table().get((domain, op_type), ())
+    return next((c for c in reversed(versions) if c.since <= opset), None)
+
+
+def all_converters() -> Iterator[Converter]:
+    for _, versions in sorted(_table().items()):
+        yield from versions
