@@ -1,0 +1,37 @@
+"""An ahead-of-time compiler for ONNX models, behind ONNX Runtime's API.
+
+Names are imported on first use: TVM takes a second to load, and running a model never needs it.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onnxkiln_runtime import *  # noqa: F403
+
+    from .driver import compile as compile
+    from .install import install_as_onnxruntime as install_as_onnxruntime
+    from .session import InferenceSession as InferenceSession  # type: ignore[assignment]
+
+_HOMES = {
+    "compile": ".driver",
+    "InferenceSession": ".session",
+    "install_as_onnxruntime": ".install",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return import_module(".backend", __name__)
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name], __name__), name)
+    runtime = import_module("onnxkiln_runtime")
+    if name == "__all__":
+        return sorted({*runtime.__all__, *_HOMES})
+    if name in (*runtime.__all__, "__version__"):
+        return getattr(runtime, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__getattr__("__all__")]

@@ -8,12 +8,16 @@ typedef struct object object;
 PYTHON char PyDict_Type, PyList_Type;
 PYTHON object *PyDict_GetItem(object *, object *), *PyList_GetItem(object *, intptr_t);
 PYTHON object *PyList_New(intptr_t), *PyTuple_Pack(intptr_t, ...), *PyLong_FromLong(long);
-PYTHON object *PyCapsule_New(void *, const char *, void (*)(object *)), *PyErr_Occurred(void);
+PYTHON object *PyCapsule_New(void *, const char *, void (*)(object *));
 PYTHON intptr_t PyDict_Size(object *);
 PYTHON int PyList_SetItem(object *, intptr_t, object *), PyErr_CheckSignals(void);
 PYTHON void *PyCapsule_GetPointer(object *, const char *), *PyLong_AsVoidPtr(object *);
 PYTHON void *PyEval_SaveThread(void), PyEval_RestoreThread(void *);
 PYTHON void Py_IncRef(object *), Py_DecRef(object *);
+PYTHON int PyGILState_Ensure(void);
+PYTHON void PyGILState_Release(int), PyErr_Clear(void);
+PYTHON object *PyObject_CallFunction(object *, const char *, ...);
+PYTHON void PyErr_Fetch(object **, object **, object **), PyErr_Restore(object *, object *, object *);
 
 enum { C_CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITEABLE = 0x400 };
 enum { NEEDS_CONVERSION = 0, COPIED_OUTPUT = 2048 };
@@ -45,6 +49,10 @@ typedef struct {
     int (*set_base)(object *array, object *base);
     int64_t inputs, outputs;
     const port *ports;
+    object *serve_step; /* Called with a step's index and the address of its arguments. */
+    /* Private. */
+    void *thread_state;
+    object *exception[3];
 } binding;
 
 static array *fields(const binding *b, object *o) { return (array *)((char *)o + b->header_bytes); }
@@ -112,17 +120,35 @@ static object *collect_outputs(const binding *b, const port *p, int64_t *args) {
     return outputs;
 }
 
+/* The first exception, on whichever thread, is raised again when the run has ended. */
+static void keep_exception(binding *b) {
+    if (b->exception[0]) PyErr_Clear();
+    else PyErr_Fetch(&b->exception[0], &b->exception[1], &b->exception[2]);
+}
+
 static bool signal_handler_raised(context *c) {
-    PyEval_RestoreThread(c->python_state);
+    binding *b = c->binding;
+    PyEval_RestoreThread(b->thread_state);
     bool raised = PyErr_CheckSignals();
-    c->python_state = PyEval_SaveThread();
+    if (raised) keep_exception(b);
+    b->thread_state = PyEval_SaveThread();
     return raised;
+}
+
+static int32_t call_python(context *c, int64_t step, int64_t *args) {
+    binding *b = c->binding;
+    int gil = PyGILState_Ensure();
+    object *result = PyObject_CallFunction(b->serve_step, "ll", (long)step, (long)args);
+    if (!result) keep_exception(b);
+    Py_DecRef(result);
+    PyGILState_Release(gil);
+    return !result;
 }
 
 /* A METH_O function. `feed` is a dict of arrays by name, or a list with one for each input.
  * Returns the list of outputs, or an integer: a failure, or NEEDS_CONVERSION if nothing ran. */
 object *onnxkiln_python_call(object *self, object *feed) {
-    const binding *b = PyLong_AsVoidPtr(self);
+    binding *b = PyLong_AsVoidPtr(self);
     bool named = type_of(b, feed) == &PyDict_Type;
     if (named ? PyDict_Size(feed) != b->inputs : type_of(b, feed) != &PyList_Type)
         return PyLong_FromLong(NEEDS_CONVERSION);
@@ -136,11 +162,16 @@ object *onnxkiln_python_call(object *self, object *feed) {
     for (int64_t i = 0; i < b->inputs; i++) Py_IncRef(b->held[i]);
     context *c = b->context;
     c->interrupted = signal_handler_raised;
-    c->python_state = PyEval_SaveThread();
+    c->callback = call_python;
+    c->binding = b;
+    b->exception[0] = NULL;
+    b->thread_state = PyEval_SaveThread();
     int32_t failure = onnxkiln_entry(c, b->args);
-    PyEval_RestoreThread(c->python_state);
-    c->interrupted = NULL;
+    PyEval_RestoreThread(b->thread_state);
     for (int64_t i = 0; i < b->inputs; i++) Py_DecRef(b->held[i]);
-    if (failure) return PyErr_Occurred() ? NULL : PyLong_FromLong(failure);
-    return collect_outputs(b, p, args);
+    if (b->exception[0]) {
+        PyErr_Restore(b->exception[0], b->exception[1], b->exception[2]);
+        return NULL;
+    }
+    return failure ? PyLong_FromLong(failure) : collect_outputs(b, p, args);
 }

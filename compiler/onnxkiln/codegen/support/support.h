@@ -110,7 +110,7 @@ typedef struct context {
     bool branching;
     atomic_flag lock;
     bool (*interrupted)(struct context *);
-    void *python_state;
+    void *binding;
     uintptr_t caller;
     int64_t polls, next_signal_check;
 } context;

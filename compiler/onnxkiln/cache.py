@@ -1,0 +1,111 @@
+"""The cache of compiled models. A hit imports neither onnx nor TVM."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from onnxkiln_runtime.artifact import Artifact, Source
+from onnxkiln_runtime.atomic_file import PARTIAL_SUFFIX
+from onnxkiln_runtime.errors import Fail, InvalidArgument, InvalidArtifact, NoSuchFile
+from onnxkiln_runtime.log import INFO, Log
+
+from .cache_directory import cache_directory
+from .cache_key import cache_key
+
+DEFAULT_LIMIT_MB = 10_000
+LONGEST_COMPILE_SECONDS = 3600
+
+_compiling = threading.Lock()
+
+
+def compiled(model: Source, options: Mapping[str, Any], log: Log) -> Artifact:
+    """The artifact of `model`, compiled now if the cache lacks it or holds a damaged one."""
+    name = "<bytes>" if isinstance(model, bytes) else os.fspath(model)
+    folder = cache_directory() / "artifacts"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        key = cache_key(model, options, folder)
+        artifact = _find(folder / f"{key}.kiln")
+        if not artifact:
+            with _compiling, _locked(folder / f"{key}.lock"):
+                if not (artifact := _find(folder / f"{key}.kiln")):
+                    log.write(INFO, f"Compiling {name}")
+                    artifact = _compile(model, options, folder, key)
+            prune()
+    except OSError as error:
+        raise Fail(
+            f"Cannot compile {name} into the cache: {error}. $ONNXKILN_CACHE sets its folder."
+        ) from error
+    artifact.name = name
+    return artifact
+
+
+def _find(path: Path) -> Artifact | None:
+    try:
+        artifact = Artifact(path)
+    except (NoSuchFile, InvalidArtifact):
+        return None
+    with suppress(OSError):  # A read-only cache still serves.
+        os.utime(path)
+    return artifact
+
+
+def _compile(model: Source, options: Mapping[str, Any], folder: Path, key: str | None) -> Artifact:
+    from .driver import compile
+
+    draft = folder / f"{os.urandom(16).hex()}{PARTIAL_SUFFIX}"
+    try:
+        compile(model, draft, **options)
+        artifact = Artifact(draft)  # Once mapped, it is safe from another process's pruning.
+        if key and key == cache_key(
+            model, options, folder
+        ):  # The model may have changed meanwhile.
+            draft.replace(folder / f"{key}.kiln")
+        return artifact
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Spares other processes the same compile. The lock dies with its process."""
+    with open(path, "w") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def prune() -> None:
+    """Removes the files used longest ago, until the cache fits `$ONNXKILN_CACHE_MB`."""
+    limit = os.environ.get("ONNXKILN_CACHE_MB") or str(DEFAULT_LIMIT_MB)
+    if not limit.isdecimal():
+        raise InvalidArgument(f"$ONNXKILN_CACHE_MB must be a whole number, not {limit!r}")
+    files = sorted(_cached_files())
+    excess = sum(size for _, size, _ in files) - int(limit) * 10**6
+    for used, size, path in files:
+        recent = time.time() - used < LONGEST_COMPILE_SECONDS
+        abandoned = path.endswith(PARTIAL_SUFFIX) and not recent
+        # A compile in another process may be about to read a recent kernel or draft.
+        if abandoned or (excess > 0 and (path.endswith(".kiln") or not recent)):
+            Path(path).unlink(missing_ok=True)
+            excess -= size
+
+
+def _cached_files() -> Iterator[tuple[float, int, str]]:
+    """Only files named by a digest, in case the cache shares its folder with the user's own."""
+    for part in ("artifacts", "kernels"):
+        for folder, _, names in os.walk(cache_directory() / part):
+            for name in filter(re.compile("[0-9a-f]{16}").search, names):
+                with suppress(FileNotFoundError):
+                    status = os.stat(path := os.path.join(folder, name))
+                    yield status.st_mtime, status.st_size, path
