@@ -1,0 +1,137 @@
+"""Applies rewrite rules in one sweep over a program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from .ir import primitives as p
+from .ir.builder import building, current
+from .ir.errors import IRError
+from .ir.graph import Block, Function, Node, Origin, Value
+from .ir.op import Op, TensorOp
+
+Kind: TypeAlias = Op | str  # An op, or the name of an elementwise function.
+Replacement: TypeAlias = Value | Sequence[Value] | None
+
+# A node keeps this many origins, so that folding a long chain into it takes linear time.
+_MOST_ORIGINS = 64
+_LAYOUT_OPS = (p.transpose, p.reshape, p.relabel)
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    kinds: tuple[Kind, ...]
+    apply: Callable[[Node], Replacement]
+
+
+def node_rule(*kinds: Kind) -> Callable[[Callable[[Node], Replacement]], Rule]:
+    """A rule that takes a node of one of `kinds`, and returns its new results or None."""
+    return lambda function: Rule(function.__name__, kinds, function)
+
+
+def rule(*kinds: Kind) -> Callable[[Callable[..., Replacement]], Rule]:
+    """A rule that takes the node's operands and attributes, as the op itself does."""
+
+    def define(function: Callable[..., Replacement]) -> Rule:
+        def apply(node: Node) -> Replacement:
+            if node.attrs.get("fn") in kinds:
+                return function(*node.operands)
+            return function(*node.operands, **node.attrs)
+
+        return Rule(function.__name__, kinds, apply)
+
+    return define
+
+
+def rewrite(function: Function, rules: Iterable[Rule]) -> bool:
+    """Try the rules, in order, on each node and on the nodes they make. Whether any applied."""
+    sweep = _Sweep(rules)
+    with building(function, []):
+        sweep.run(function.body)
+    for block in function.body.blocks():
+        block.nodes[:] = [node for node in block.nodes if node not in sweep.dead]
+    return sweep.changed
+
+
+def _is_unused(node: Node) -> bool:
+    return isinstance(node.op, TensorOp) and not node.result.users
+
+
+class _Sweep:
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self.rules: dict[Kind, list[Rule]] = {}
+        rules = list(rules)
+        self.order = {rule_: position for position, rule_ in enumerate(rules)}
+        for rule_ in rules:
+            for kind in rule_.kinds:
+                self.rules.setdefault(kind, []).append(rule_)
+        self.dead: set[Node] = set()
+        self.changed = False
+
+    def run(self, block: Block) -> None:
+        pending, done = block.nodes[::-1], []
+        while pending:
+            node = pending.pop()
+            if node in self.dead:
+                continue
+            if _is_unused(node):
+                self.remove(node)
+            elif (made := self.replace(node)) is not None:
+                pending += reversed(made)
+            else:
+                done.append(node)
+                for region in node.regions:
+                    self.run(region)
+        block.nodes[:] = done
+
+    def rules_for(self, node: Node) -> list[Rule]:
+        found = self.rules.get(node.op, [])
+        if node.op is p.elementwise and (named := self.rules.get(node.attrs["fn"])):
+            return sorted(found + named, key=self.order.__getitem__)
+        return found
+
+    def replace(self, node: Node) -> list[Node] | None:
+        """The nodes that take the place of `node`, if a rule applies."""
+        builder = current()
+        for rule_ in self.rules_for(node):
+            made: list[Node] = []
+            builder.nodes, builder.origins = made, node.origins
+            results = rule_.apply(node)
+            if results is None:
+                for abandoned in made:
+                    abandoned.unlink()
+                continue
+            results = [results] if isinstance(results, Value) else results
+            for old, new in zip(node.results, results, strict=True):
+                if old.type != new.type:
+                    raise IRError(f"{rule_.name} replaced {old} by {new}")
+                old.replace_with(new)
+            absorbed = self.remove(node)
+            for new_node in reversed(made):
+                if new_node not in self.dead and _is_unused(new_node):
+                    self.remove(new_node)
+                elif new_node.origins is node.origins:
+                    new_node.origins = absorbed
+            self.changed = True
+            return made
+        return None
+
+    def remove(self, root: Node) -> tuple[Origin, ...]:
+        """Unlink `root` and all that only it needed. The origins of the work that they did."""
+        origins: list[Origin] = []
+        stack = [root]
+        self.dead.add(root)
+        while stack:
+            node = stack.pop()
+            if node is root or node.op not in _LAYOUT_OPS:
+                origins += reversed(node.origins)
+            producers = [x.producer for x in node.operands if x.producer]
+            node.unlink()
+            for producer in producers:
+                if producer not in self.dead and _is_unused(producer):
+                    self.dead.add(producer)
+                    stack.append(producer)
+        return tuple(dict.fromkeys(reversed(origins)))[:_MOST_ORIGINS]
