@@ -56,6 +56,12 @@ def features() -> frozenset[str]:
     return frozenset(_LLVM_NAMES.get(flag, flag.replace("_", "")) for flag in flags.split())
 
 
+def linux_name(feature: str) -> str:
+    """A feature as /proc/cpuinfo lists it, less underscores."""
+    renamed = {llvm: linux for linux, llvm in _LLVM_NAMES.items()}
+    return renamed.get(feature, feature).replace("_", "")
+
+
 def triple() -> str:
     system = os.uname()
     return f"{system.machine}-{system.sysname.lower()}-gnu"

@@ -15,7 +15,7 @@ Result = int | tuple[Any, int]
 
 
 class CustomOp(NamedTuple):
-    """With `results`, a function of arrays that is called at run time. Without, one of IR values."""
+    """With `results`, a function of arrays, called at run time. Without, one of IR values."""
 
     domain: str
     op_type: str
@@ -41,5 +41,5 @@ def numpy_op(
 
 
 def ir_op(domain: str, op_type: str) -> Callable[[Function], CustomOp]:
-    """Makes an operator of a function over IR values, which is compiled and fused like any other."""
+    """Makes an operator of a function over IR values, compiled and fused like any other."""
     return lambda function: CustomOp(domain, op_type, function)

@@ -1,4 +1,4 @@
-"""Serves the steps that generated code hands back to Python: string and custom operators."""
+"""Serves the steps that generated code hands back to Python: strings, random keys and custom operators."""
 
 from __future__ import annotations
 
@@ -27,9 +27,10 @@ def find_functions(manifest: Manifest, custom: Mapping[str, Function]) -> dict[i
     names = {index: step.host["name"] for index, step in enumerate(manifest.steps) if step.host}
     known = dict(custom)
     if any("::" not in name for name in names.values()):
+        from .random_keys import RandomKeys
         from .string_steps import STEPS
 
-        known |= STEPS
+        known |= STEPS | {"random_key": RandomKeys()}
     if missing := sorted(set(names.values()) - known.keys()):
         raise InvalidArgument(
             f"The model calls operators that are not registered: {', '.join(missing)}. "

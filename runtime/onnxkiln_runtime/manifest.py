@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 FORMAT_VERSION = 1
+MOST_AXES = 64  # NumPy's limit.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +68,11 @@ class Manifest:
             for key, kind in (("inputs", Port), ("outputs", Port), ("steps", Step))
         }
         manifest: Manifest = _known(cls, document | parts)
+        if manifest.target["kind"] not in ("cpu", "cuda", "webgpu"):
+            raise ValueError(f"unknown target {manifest.target['kind']!r}")
+        for port in (*manifest.inputs, *manifest.outputs):
+            if not isinstance(port.name, str) or port.rank not in range(MOST_AXES + 1):
+                raise ValueError(f"{port.name!r} needs a name and at most {MOST_AXES} axes")
         return manifest
 
 

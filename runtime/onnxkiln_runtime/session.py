@@ -66,7 +66,7 @@ class InferenceSession:
             program = Program(artifact, self._options, device)
         except OnnxKilnError:
             raise
-        except (LookupError, TypeError, ValueError, OverflowError) as error:
+        except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
             raise InvalidArtifact(f"{artifact.name} has a wrong manifest: {error!r}") from error
         self._program: Program | None = program
         self._choice, self.manifest = choice, artifact.manifest

@@ -27,7 +27,7 @@ MANIFEST = Manifest(
 
 
 @cache
-def code(triple=MANIFEST.target["triple"]):
+def code(triple):
     return link([Path(__file__).with_suffix(".c")], triple)
 
 

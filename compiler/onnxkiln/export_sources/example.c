@@ -1,0 +1,50 @@
+/* Runs the model once on zeros, with each free size at 1 or as given.
+ *
+ *     cc example.c -L. -lMODEL -Wl,-rpath,'$$ORIGIN' -o example
+ *     ./example MODEL.weights [SIZE]
+ */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "MODEL.h"
+
+static int fail(void) {
+    fprintf(stderr, "%s\n", MODEL_error());
+    return 1;
+}
+
+int main(int argc, char **argv) {
+    MODEL *model = MODEL_open(argc > 1 ? argv[1] : "MODEL.weights", 0);
+    if (!model) return fail();
+
+    MODEL_tensor inputs[MODEL_INPUTS + 1], outputs[MODEL_OUTPUTS];
+    int64_t free_size = argc > 2 ? atoll(argv[2]) : 1;
+    for (int i = 0; i < MODEL_INPUTS; i++) {
+        const MODEL_port *port = &MODEL_ports[i];
+        size_t count = 1;
+        for (int axis = 0; axis < port->rank; axis++)
+            count *= inputs[i].shape[axis] = port->shape[axis] < 0 ? free_size : port->shape[axis];
+        inputs[i].data = calloc(count, port->element_bytes);
+    }
+
+    if (MODEL_run(model, inputs, outputs)) return fail();
+
+    for (int i = 0; i < MODEL_OUTPUTS; i++) {
+        const MODEL_port *port = &MODEL_ports[MODEL_INPUTS + i];
+        size_t count = 1;
+        printf("%s: %s[", port->name, port->type);
+        for (int axis = 0; axis < port->rank; axis++) {
+            count *= outputs[i].shape[axis];
+            printf("%s%lld", axis ? ", " : "", (long long)outputs[i].shape[axis]);
+        }
+        printf("]");
+        for (size_t j = 0; j < count && j < 8 && !strcmp(port->type, "float32"); j++)
+            printf(" %g", ((float *)outputs[i].data)[j]);
+        printf("\n");
+        MODEL_release(model, &outputs[i]);
+    }
+    for (int i = 0; i < MODEL_INPUTS; i++) free(inputs[i].data);
+    MODEL_close(model);
+    return 0;
+}
