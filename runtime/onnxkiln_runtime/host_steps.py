@@ -1,4 +1,4 @@
-"""Serves the steps that generated code hands back to Python: strings, random keys and custom operators."""
+"""Serves the steps that generated code hands back to Python, such as string operators."""
 
 from __future__ import annotations
 
