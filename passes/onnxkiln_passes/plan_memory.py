@@ -1,0 +1,94 @@
+"""Decides which values share memory, and when each buffer is released.
+
+Sizes are symbolic, so the plan holds lifetimes. The arena gives out addresses as the run goes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from .fuse import VIEWS
+from .ir.control import IF, LOOP
+from .ir.graph import Block, Function, Node, Value
+from .ir.op import Op
+
+
+@dataclass
+class MemoryPlan:
+    # The value whose buffer a view reads.
+    bases: dict[Value, Value] = field(default_factory=dict)
+    # Values that are computed straight into the caller's memory, with their output's position.
+    outputs: dict[Value, int] = field(default_factory=dict)
+    # The buffers to release after a node, or on entering a block.
+    releases: dict[Node | Block, list[Value]] = field(default_factory=lambda: defaultdict(list))
+    # The buffers to release once a block's results are copied.
+    leftovers: dict[Block, list[Value]] = field(default_factory=lambda: defaultdict(list))
+    # For each result of a block, whether its buffer is handed over as it is, and not copied.
+    handed: dict[Block, list[bool]] = field(default_factory=dict)
+
+    def base(self, value: Value) -> Value:
+        return self.bases.get(value, value)
+
+
+def plan_memory(function: Function, *, reuse: bool = True) -> MemoryPlan:
+    """Without `reuse`, only loops release anything before the run ends."""
+    plan = MemoryPlan()
+    _plan_block(plan, function.body, range(len(function.body.results)), (), reuse)
+    return plan
+
+
+def uses(node: Node) -> Iterator[Value]:
+    """The operands of a node, and of everything in its branches or body."""
+    yield from node.operands
+    if node.op in (IF, LOOP):
+        for region in node.regions:
+            yield from region.results
+            for inner in region.nodes:
+                yield from uses(inner)
+
+
+def _fills_outputs(op: Op) -> bool:
+    return op is not LOOP and op.pure
+
+
+def _plan_block(
+    plan: MemoryPlan,
+    block: Block,
+    outputs: Sequence[int | None],
+    params: Sequence[Value],
+    reuse: bool,
+) -> None:
+    """`outputs` tells which results are the function's. `params` are buffers the block owns."""
+    last_use: dict[Value, Node | Block] = dict.fromkeys(params, block)
+    for node in block.nodes:
+        if node.op in VIEWS:
+            plan.bases[node.result] = plan.base(node.operands[0])
+            continue
+        last_use |= {base: node for x in uses(node) if (base := plan.base(x)) in last_use}
+        last_use |= dict.fromkeys(node.results, node)
+    results = [plan.base(x) for x in block.results]
+    plan.handed[block] = []
+    for value, output in zip(results, outputs):
+        source = value.producer
+        handed = value in last_use and (
+            output is None or bool(source and _fills_outputs(source.op))
+        )
+        plan.handed[block].append(handed)
+        if handed:
+            del last_use[value]
+            if output is not None:
+                plan.outputs[value] = output
+    for value, user in last_use.items():
+        if value in results:
+            plan.leftovers[block].append(value)
+        elif reuse:
+            plan.releases[user].append(value)
+    for node in block.nodes:
+        if node.op is IF:
+            for region in node.regions:
+                _plan_block(plan, region, [plan.outputs.get(x) for x in node.results], (), reuse)
+        elif node.op is LOOP:
+            (body,) = node.regions
+            _plan_block(plan, body, [None] * len(body.params), body.params, True)
