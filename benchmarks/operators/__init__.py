@@ -1,0 +1,1 @@
+"""A sweep of single operators, small and large."""

@@ -1,0 +1,3 @@
+from onnxkiln.cli import main
+
+main()

@@ -1,0 +1,52 @@
+"""The `onnxkiln` command. Each command imports what is slow to load only when it runs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from onnxkiln.cli import bench, compile, devices, export, profile, run
+from onnxkiln.cli.groups import with_groups
+from onnxkiln.cli.output import printable
+from onnxkiln_runtime import OnnxKilnError, __version__
+
+COMMANDS = (
+    compile.compile,
+    run.run,
+    bench.bench,
+    profile.profile,
+    export.export,
+    devices.devices,
+)
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in COMMANDS:
+    app.command()(with_groups(command))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"onnxkiln {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile ONNX models ahead of time, then run, measure and check them."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="onnxkiln")
+    except OnnxKilnError as error:
+        sys.exit("\n".join(map(printable, f"error: {error}".split("\n"))))

@@ -1,0 +1,71 @@
+"""The arguments and options that several commands share."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+from onnxkiln.options import TARGETS
+
+AnyModel = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file or a .kiln artifact.")]
+OnnxModel = Annotated[Path, Argument(metavar="MODEL.onnx", help="An ONNX model.")]
+Seconds = Annotated[float, Option(min=0, max=86400, metavar="N", help="How long to measure.")]
+
+
+@dataclass(frozen=True)
+class CompileFlags:
+    target: Annotated[str | None, Option(metavar="|".join(TARGETS), help="Default: cpu.")] = None
+    cpu: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Such as x86-64-v3, znver4 or aarch64. Default: this machine."),
+    ] = None
+    gpu_arch: Annotated[
+        str | None, Option(metavar="ARCH", help="The CUDA architecture, such as sm_90.")
+    ] = None
+    dim: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=SIZE", help="Fix a dynamic size. Repeat it for several."),
+    ] = None
+    opt_level: Annotated[
+        int | None,
+        Option("--opt-level", "-O", metavar="0..3", help="How much to optimise. Default: 3."),
+    ] = None
+    records: Annotated[
+        Path | None, Option(metavar="FILE", help="Use the schedules in these tuning records.")
+    ] = None
+    keep: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Make an inner tensor an output. Repeat it for several."),
+    ] = None
+    dump_ir: Annotated[Path | None, Option(metavar="DIR", help="Write the IR after each pass.")] = (
+        None
+    )
+
+    def sizes(self) -> dict[str, int]:
+        pairs = [text.rpartition("=")[::2] for text in self.dim or ()]
+        if not all(name and size.isdecimal() for name, size in pairs):
+            raise BadParameter("write NAME=SIZE, such as batch=1", param_hint="--dim")
+        return {name: int(size) for name, size in pairs}
+
+    def keywords(self) -> dict[str, Any]:
+        """What was given, as keywords of `onnxkiln.compile`."""
+        given = asdict(self) | {"dim": None, "dims": self.sizes() or None}
+        return {key: value for key, value in given.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    inputs: Annotated[
+        list[str] | None,
+        Option(
+            "--inputs",
+            "-i",
+            metavar="SOURCE",
+            help="An .npz, .npy or .pb file, NAME=FILE, or an ONNX test-data folder. "
+            "Repeat it to join several. Default: seeded inputs.",
+        ),
+    ] = None
+    threads: Annotated[
+        int | None, Option(min=1, metavar="N", help="Default: the cores this process may use.")
+    ] = None

@@ -1,0 +1,99 @@
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags, Seconds
+from onnxkiln.cli.loading import feeds_for, open_session
+from onnxkiln.cli.output import Output, abridged, counted, duration, table
+from onnxkiln_runtime import cpu
+from onnxkiln_runtime.atomic_file import atomic_file
+
+if TYPE_CHECKING:
+    from onnxkiln.profile.kernels import Kernel, Profile
+
+
+def profile(
+    model: AnyModel,
+    running: RunFlags,
+    flags: CompileFlags,
+    output: Output,
+    html: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write a page with the graph, a roofline plot and a table."),
+    ] = None,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a Chrome trace of one run.")
+    ] = None,
+    top: Annotated[
+        int, Option(min=0, metavar="N", help="List the N slowest kernels; 0 lists all, in order.")
+    ] = 20,
+    seconds: Seconds = 1,
+) -> None:
+    """Show where the time goes, kernel by kernel."""
+    from onnxkiln.measure.peak import measure_peak
+    from onnxkiln.profile.kernels import take_profile
+    from onnxkiln.profile.page import render_page
+    from onnxkiln_runtime.profiling import chrome_trace
+
+    session = open_session(model, flags, running, output)
+    threads = running.threads or cpu.usable_cores()
+    with feeds_for(session.manifest.inputs, flags, running) as feeds:
+        with output.progress("Measuring"):
+            peak = measure_peak(threads) if session.manifest.target["kind"] == "cpu" else None
+            taken, last_run = take_profile(session, feeds, seconds, peak)
+    in_kernels = sum(kernel.seconds for kernel in taken.kernels)
+    headline = (
+        f"{duration(taken.seconds)} a run, {duration(in_kernels)} of it in "
+        f"{counted(len(taken.kernels), 'kernel')} (medians of {taken.runs} runs)"
+    )
+    if peak:
+        headline += (
+            f". Peak on {counted(threads, 'thread')}: "
+            f"{peak.flops / 1e9:.0f} GFLOPS, {peak.bytes / 1e9:.0f} GB/s"
+        )
+    if html:
+        with atomic_file(html) as file:
+            file.write(render_page(model.name, headline, taken).encode())
+    if trace:
+        with atomic_file(trace) as file:
+            file.write(json.dumps(chrome_trace(last_run, session.get_providers()[0])).encode())
+    lines = [headline, "", *_by_kernel(taken, top), "", *_by_schedule(taken)]
+    written = [f"Wrote {path}" for path in (html, trace) if path]
+    (output.summary if written else output.result)(taken, [*lines, *written])
+
+
+def _by_kernel(taken: "Profile", top: int) -> list[str]:
+    slowest = sorted(taken.kernels, key=lambda kernel: -kernel.seconds)[:top]
+    rows = [("Step", *_COSTS, "Schedule", "Operators", "First node")]
+    for kernel in slowest or taken.kernels:
+        operators = abridged(list(dict.fromkeys(kernel.op_types)), 4)
+        origin = kernel.schedule, operators, (kernel.nodes or [kernel.name])[0]
+        rows.append((str(kernel.index), *_costs(taken, [kernel]), *origin))
+    return table(rows, ">>>>>>><<<")
+
+
+def _by_schedule(taken: "Profile") -> list[str]:
+    groups: dict[str, list[Kernel]] = {}
+    for kernel in taken.kernels:
+        groups.setdefault(kernel.schedule.partition(" ")[0], []).append(kernel)
+    ranked = sorted(groups.items(), key=lambda group: -sum(kernel.share for kernel in group[1]))
+    rows = [(schedule, *_costs(taken, kernels)) for schedule, kernels in ranked]
+    return table([("Schedule", *_COSTS), *rows], "<>>>>>>")
+
+
+_COSTS = ("Time", "Share", "Calls", "GFLOPS", "GB/s", "Of peak")
+
+
+def _costs(taken: "Profile", kernels: "list[Kernel]") -> tuple[str, ...]:
+    seconds = sum(kernel.seconds for kernel in kernels)
+    at_peak = sum((kernel.of_peak or 0) * kernel.seconds for kernel in kernels)
+    return (
+        duration(seconds),
+        f"{sum(kernel.share for kernel in kernels):.1%}",
+        str(sum(kernel.calls for kernel in kernels)),
+        f"{sum(kernel.flops for kernel in kernels) / seconds / 1e9:.1f}",
+        f"{sum(kernel.bytes for kernel in kernels) / seconds / 1e9:.1f}",
+        f"{at_peak / seconds:.0%}" if taken.peak else "-",
+    )

@@ -1,0 +1,13 @@
+import os
+import tempfile
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_configure(config):
+    """One empty compile cache for the whole run. Workers and subprocesses inherit it."""
+    if not hasattr(config, "workerinput"):
+        cache = tempfile.TemporaryDirectory(prefix="onnxkiln-tests-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["ONNXKILN_CACHE"] = cache.name
