@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .errors import InvalidArtifact, NoSuchFile
 from .manifest import FORMAT_VERSION, Manifest
@@ -118,7 +117,7 @@ def write_artifact(
     path: str | os.PathLike[str],
     manifest: Manifest,
     code: bytes,
-    weights: Iterable[NDArray[Any] | bytes],
+    weights: Iterable[np.ndarray[Any, Any] | bytes],
 ) -> None:
     """Writes the file atomically. The chunks of `weights` follow each other with no gap."""
     import zipfile

@@ -8,6 +8,7 @@ from typing import BinaryIO
 from .errors import Fail
 
 PARTIAL_SUFFIX = ".partial"
+BUFFER_BYTES = 32 << 20  # Large writes leave huge pages in the page cache, which map faster.
 
 
 @contextmanager
@@ -21,7 +22,7 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise Fail(f"Cannot write {os.fspath(path)}: it is not a regular file")
     partial = f"{target}.{os.urandom(6).hex()}{PARTIAL_SUFFIX}"
     try:
-        with open(partial, "xb") as file:
+        with open(partial, "xb", BUFFER_BYTES) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

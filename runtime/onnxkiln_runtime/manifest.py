@@ -11,7 +11,8 @@ FORMAT_VERSION = 1
 MOST_AXES = 64  # NumPy's limit.
 
 
-@dataclass(frozen=True, kw_only=True)
+# Each generated method would add a third of a millisecond to every program's start.
+@dataclass(kw_only=True, eq=False, repr=False)
 class Port:
     """An input or output of the model, and how it travels as native tensors."""
 
@@ -27,7 +28,7 @@ class Port:
     key_dtype: str | None = None  # A map's.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, eq=False, repr=False)
 class Step:
     """A kernel launch or a host step, and the ONNX nodes that it stands for."""
 
@@ -41,7 +42,7 @@ class Step:
     host: dict[str, Any] | None = None  # {"name", "config", "operands", "results"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, eq=False, repr=False)
 class Manifest:
     inputs: Sequence[Port]
     outputs: Sequence[Port]

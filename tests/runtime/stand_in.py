@@ -1,5 +1,6 @@
 """An artifact of hand-written code, to test the runtime apart from the compiler."""
 
+import resource
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -46,6 +47,10 @@ def options(**settings):
     for name, value in settings.items():
         setattr(chosen, name, value)
     return chosen
+
+
+def resident_mb():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
 def open_session(path, **settings):

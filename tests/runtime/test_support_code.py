@@ -13,7 +13,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import stand_in
-from stand_in import ALLOCATE, ARENA, BRANCHES, CHECK, ENDLESS, HOST, WEIGHT, feed, open_session
+from stand_in import (
+    ALLOCATE,
+    ARENA,
+    BRANCHES,
+    CHECK,
+    ENDLESS,
+    HOST,
+    WEIGHT,
+    feed,
+    open_session,
+    resident_mb,
+)
 
 import onnxkiln_runtime as rt
 from onnxkiln.codegen.link import link
@@ -21,10 +32,6 @@ from onnxkiln_runtime import errors
 from onnxkiln_runtime.manifest import Step
 
 PARALLEL = {"parallel": True}
-
-
-def resident_mb():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
 def threads():

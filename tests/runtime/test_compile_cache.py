@@ -1,0 +1,207 @@
+"""Sessions of ONNX files: the cache, compile-time options, and bad files."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import onnx
+import pytest
+import stand_in
+from small_models import WEIGHTS, check_dense, dense, dense_input
+
+import onnxkiln
+from onnxkiln import cache_key, driver
+from onnxkiln.cache import prune
+from onnxkiln_runtime import errors
+
+X = dense_input()
+
+
+@pytest.fixture
+def compiles(monkeypatch, cache):
+    """The options of each compile. No artifact is cached yet, though kernels may be."""
+    for path in cache.glob("artifacts/*"):
+        path.unlink()
+    seen, real = [], driver.compile
+    monkeypatch.setattr(driver, "compile", lambda *a, **k: seen.append(k) or real(*a, **k))
+    return seen
+
+
+def save_external(path, weights=WEIGHTS, location="weights.bin"):
+    (path.parent / location).unlink(missing_ok=True)
+    onnx.save(dense(weights), path, save_as_external_data=True, location=location, size_threshold=0)
+    return path
+
+
+def run(source, options=None):
+    return onnxkiln.InferenceSession(source, options).run(None, {"x": X})
+
+
+def python(code, *arguments):
+    return subprocess.Popen([sys.executable, "-c", code, *map(str, arguments)])
+
+
+def test_a_hit_compiles_nothing_and_imports_little(dense_path, compiles, tmp_path):
+    (tmp_path / "copy.onnx").write_bytes(dense_path.read_bytes())
+    for source in (dense_path, tmp_path / "copy.onnx", dense_path.read_bytes()):
+        check_dense(run(source), X)
+    assert len(compiles) == 1
+    code = """import sys, onnxkiln
+onnxkiln.InferenceSession(sys.argv[1]).run(None, {"x": [[1, 2, 3, 4]]})
+assert not {"onnx", "tvm", "tvm_ffi", "onnxkiln_passes", "ml_dtypes"} & set(sys.modules)"""
+    assert python(code, dense_path).wait() == 0
+
+
+@pytest.mark.parametrize("digests_are_noted", [False, True])
+def test_a_changed_model_or_data_file_is_compiled_again(tmp_path, monkeypatch, digests_are_noted):
+    if digests_are_noted:
+        monkeypatch.setattr(cache_key, "ALWAYS_READ_BYTES", 0)
+        monkeypatch.setattr(cache_key, "SETTLED_SECONDS", 0)
+    path, data = tmp_path / "m.onnx", tmp_path / "weights.bin"
+    for scale in (1, 2):
+        onnx.save(dense(scale * WEIGHTS), path)
+        check_dense(run(path), X, scale * WEIGHTS)
+    check_dense(run(save_external(path)), X)
+    before = data.stat()
+    data.write_bytes(data.read_bytes().replace(WEIGHTS.tobytes(), (-WEIGHTS).tobytes()))
+    os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
+    check_dense(run(path), X, -WEIGHTS)
+
+
+def test_the_key_covers_options_cpu_and_version(dense_path, compiles, monkeypatch):
+    run(dense_path)
+    run(dense_path, stand_in.options(intra_op_num_threads=1, logid="no matter"))
+    assert len(compiles) == 1
+    run(dense_path, stand_in.options(graph_optimization_level=1))
+    monkeypatch.setattr(cache_key.cpu, "model_name", lambda: "another")
+    run(dense_path)
+    monkeypatch.setattr(cache_key, "_compiler_digest", lambda: "another")
+    run(dense_path)
+    assert len(compiles) == 4
+
+
+def test_a_damaged_entry_is_replaced(dense_path, compiles, cache):
+    run(dense_path)
+    [entry] = cache.glob("artifacts/*.kiln")
+    entry.write_bytes(entry.read_bytes()[:1000])
+    for _ in range(2):
+        check_dense(run(dense_path), X)
+    assert len(compiles) == 2
+
+
+def test_pruning_removes_the_oldest_files_and_only_ours(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXKILN_CACHE", str(tmp_path))
+    monkeypatch.setenv("ONNXKILN_CACHE_MB", "2")
+    digest = "0123456789abcdef"
+    hours_old = {
+        "artifacts/thesis.kiln": 9,
+        f"kernels/{digest}.o": 4,
+        f"artifacts/{digest}0.kiln": 3,
+        f"artifacts/{digest}.partial": 2,
+        f"kernels/{digest}1.o": 0.3,
+        f"artifacts/{digest}1.kiln": 0.2,
+        f"artifacts/{digest}2.kiln": 0.1,
+    }
+    for name, hours in hours_old.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(bytes(10**6))
+        os.utime(tmp_path / name, (time.time() - 3600 * hours,) * 2)
+    prune()
+    left = {path.name for path in tmp_path.glob("*/*")}
+    assert left == {"thesis.kiln", f"{digest}1.o", f"{digest}2.kiln"}
+
+
+@pytest.mark.long
+def test_processes_share_one_compile_and_survive_a_killed_one(dense_path, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXKILN_CACHE", str(tmp_path / "cache"))
+    code = """import os, signal, sys, onnxkiln
+from onnxkiln import driver
+real = driver.compile
+def compile(*arguments, **options):
+    print("compile", file=open(sys.argv[2], "a"))
+    if sys.argv[3] == "die":
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    real(*arguments, **options)
+driver.compile = compile
+onnxkiln.InferenceSession(sys.argv[1]).run(None, {"x": [[1, 2, 3, 4]]})"""
+    log = tmp_path / "log"
+    assert python(code, dense_path, log, "die").wait() == -signal.SIGKILL
+    assert not list(tmp_path.glob("cache/artifacts/*.kiln"))
+    children = [python(code, dense_path, log, "live") for _ in range(3)]
+    assert [child.wait() for child in children] == [0, 0, 0]
+    assert log.read_text().split() == ["compile"] * 2
+
+
+def test_a_cache_that_cannot_be_made_says_how_to_move_it(dense_path, monkeypatch):
+    monkeypatch.setenv("ONNXKILN_CACHE", str(dense_path))
+    with pytest.raises(errors.Fail, match="ONNXKILN_CACHE"):
+        run(dense_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "empty"),
+        (dense().SerializeToString()[:150], "cut"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS"),
+    ],
+    ids=["empty", "cut", "pointer"],
+)
+def test_bad_models(tmp_path, content, message):
+    (tmp_path / "bad.onnx").write_bytes(content)
+    with pytest.raises(onnxkiln.OnnxKilnError, match=f"bad.onnx.*{message}"):
+        run(tmp_path / "bad.onnx")
+
+
+def test_missing_or_escaping_external_data(tmp_path):
+    path = save_external(tmp_path / "m.onnx")
+    run(path)
+    model = onnx.load(path, load_external_data=False)
+    for tensor in model.graph.initializer:
+        tensor.external_data[0].value = "../weights.bin"
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner/m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(onnxkiln.OnnxKilnError, match="outside"):
+        run(tmp_path / "inner/m.onnx")
+    (tmp_path / "weights.bin").unlink()
+    with pytest.raises(onnxkiln.OnnxKilnError, match=r"weights\.bin"):
+        run(path)
+
+
+def test_the_hugging_face_cache_layout(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots/main"
+    blobs.mkdir()
+    snapshot.mkdir(parents=True)
+    for scale in (3, 4):
+        save_external(blobs / "m.onnx", scale * WEIGHTS)
+        for name in ("m.onnx", "weights.bin"):
+            (blobs / name).rename(blobs / f"{len(name)}-{scale}")
+            (snapshot / name).unlink(missing_ok=True)
+            (snapshot / name).symlink_to(f"../../blobs/{len(name)}-{scale}")
+        check_dense(run(snapshot / "m.onnx"), X, scale * WEIGHTS)
+
+
+def test_saving_never_replaces_the_model(dense_path):
+    before = dense_path.read_bytes()
+    with pytest.raises(errors.InvalidArgument, match="would replace"):
+        run(dense_path, stand_in.options(optimized_model_filepath=dense_path))
+    assert dense_path.read_bytes() == before
+
+
+def test_install_as_onnxruntime(dense_path):
+    run(dense_path)
+    code = """import importlib.util, sys, onnxkiln
+onnxkiln.install_as_onnxruntime()
+onnxkiln.install_as_onnxruntime()
+import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, NoSuchFile, NotImplemented
+assert importlib.util.find_spec("onnxruntime") and onnxruntime.OrtValue is onnxkiln.OrtValue
+session = onnxruntime.InferenceSession(sys.argv[1])
+assert type(session) is onnxkiln.InferenceSession
+try:
+    session.run(None, {"x": [1]})
+except InvalidArgument:
+    sys.exit(7)"""
+    assert python(code, dense_path).wait() == 7
