@@ -1,0 +1,56 @@
+"""What classifiers and regressors do with their raw scores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from onnxkiln_passes.ir import composites, ops
+from onnxkiln_passes.ir.dtypes import I32, I64
+from onnxkiln_passes.ir.errors import require
+from onnxkiln_passes.ir.graph import Value
+
+from ...registry import Site
+
+TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
+
+
+def _softmax_of_nonzero(x: Value) -> Value:
+    weights = ops.where(abs(x) > 1e-7, ops.exp(x - ops.reduce(x, "max", [1])), 0)
+    return weights / ops.reduce(weights, "add", [1])
+
+
+def _probit(chance: Value) -> Value:
+    """By Winitzki's approximation of the inverse error function, which ONNX's reference uses."""
+    x = chance * 2 - 1
+    log = ops.log((1 - x) * (1 + x))
+    middle = log * 0.5 + 2 / (math.pi * 0.147)
+    size = ops.sqrt(ops.sqrt(middle * middle - log / 0.147) - middle) * math.sqrt(2)
+    return ops.where(x < 0, -size, size)
+
+
+def transform(scores: Value, name: str) -> Value:
+    """`scores` is [rows, columns]."""
+    require(name in TRANSFORMS, f"there is no post_transform {name!r}")
+    if name == "SOFTMAX":
+        return ops.widened(composites.softmax, scores, axis=1)
+    others = {"LOGISTIC": ops.sigmoid, "SOFTMAX_ZERO": _softmax_of_nonzero, "PROBIT": _probit}
+    return scores if name == "NONE" else others[name](scores)
+
+
+def class_labels(node: Site, strings: Sequence[str], integers: Sequence[int]) -> Value:
+    require(strings or integers, "it has no class labels")
+    return node.strings.constant(strings) if strings else ops.constant(integers, I64)
+
+
+def best_class(scores: Value) -> Value:
+    """The first column with the greatest score, or column 0 in a row with NaN."""
+    lower = scores < ops.reduce(scores, "max", [1])
+    last = ops.from_size(scores.shape[1] - 1, I32)
+    columns = ops.where(lower, last, ops.iota(scores.shape[1:]).astype(I32))
+    return ops.squeeze(ops.reduce(columns, "min", [1]), [1])
+
+
+def above(score: Value, threshold: float) -> Value:
+    """Class 1 or class 0, from one column of scores."""
+    return ops.squeeze(score > threshold, [1]).astype(I32)
