@@ -58,7 +58,7 @@ def export(artifact_path: str | os.PathLike[str], folder: str | os.PathLike[str]
         for source in SOURCES.iterdir()
     }
     try:
-        files = {
+        files: dict[str, bytes | memoryview] = {
             f"lib{name}.so": _build(sources, artifact.manifest.target["triple"]),
             f"{name}.h": sources[f"{name}.h"].encode(),
             f"{name}.weights": artifact.weights,

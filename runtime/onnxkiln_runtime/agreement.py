@@ -7,7 +7,7 @@ from .artifact import Artifact
 from .errors import InvalidArgument
 from .manifest import Manifest
 
-_DEFAULTS = {"opt_level": 3, "parallel": False, "mem_pattern": True}
+_DEFAULTS: dict[str, Any] = {"opt_level": 3, "parallel": False, "mem_pattern": True}
 _SESSION_NAMES = {
     "opt_level": "graph_optimization_level",
     "parallel": "execution_mode",

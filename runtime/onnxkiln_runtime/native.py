@@ -88,7 +88,7 @@ class Library:
         _when_collected(self, _unload, self._handle, descriptor)
 
     def address(self, name: str) -> int:
-        address: int = _ctypes.dlsym(self._handle, f"onnxkiln_{name}")  # type: ignore[attr-defined]
+        address: int = _ctypes.dlsym(self._handle, f"onnxkiln_{name}")
         return address
 
     def call(self, name: str, first: int = 0, second: int = 0) -> int:
@@ -105,7 +105,7 @@ class Library:
 
 
 def _unload(handle: int, descriptor: int) -> None:
-    _ctypes.dlclose(handle)  # type: ignore[attr-defined]
+    _ctypes.dlclose(handle)
     os.close(descriptor)
 
 

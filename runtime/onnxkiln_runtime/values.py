@@ -33,7 +33,7 @@ class OrtValue:
         """Shares the array's memory if it is contiguous, aligned and in native byte order."""
         require_cpu(device_type)
         array = np.asarray(numpy_obj)
-        return cls(np.require(array, numpy_type(named(array.dtype)), "CA"))
+        return cls(np.require(array, numpy_type(named(array.dtype)), ["C", "A"]))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> Self:
@@ -41,7 +41,7 @@ class OrtValue:
         dtype = numpy_type(named(onnx_element_type))
         if dtype.itemsize != data.itemsize or dtype.hasobject or data.dtype.hasobject:
             raise InvalidArgument(f"An array of {data.dtype} cannot be read as {dtype}")
-        return cls(np.require(data, requirements="CA").view(dtype))
+        return cls(np.require(data, requirements=["C", "A"]).view(dtype))
 
     @classmethod
     def ortvalue_from_shape_and_type(

@@ -14,16 +14,25 @@ from small_models import WEIGHTS, check_dense, dense, dense_input
 import onnxkiln
 from onnxkiln import cache_key, driver
 from onnxkiln.cache import prune
+from onnxkiln.cache_directory import cache_directory
 from onnxkiln_runtime import errors
 
 X = dense_input()
 
 
 @pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """A cache with no artifacts, which shares the test run's kernels to save time."""
+    (kernels := cache_directory() / "kernels").mkdir(parents=True, exist_ok=True)
+    (folder := tmp_path / "cache").mkdir()
+    (folder / "kernels").symlink_to(kernels)
+    monkeypatch.setenv("ONNXKILN_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture
 def compiles(monkeypatch, cache):
-    """The options of each compile. No artifact is cached yet, though kernels may be."""
-    for path in cache.glob("artifacts/*"):
-        path.unlink()
+    """The options of each compile."""
     seen, real = [], driver.compile
     monkeypatch.setattr(driver, "compile", lambda *a, **k: seen.append(k) or real(*a, **k))
     return seen

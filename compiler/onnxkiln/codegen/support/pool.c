@@ -150,21 +150,19 @@ static void await_finish(slot *s, const launch *l) {
 }
 
 static int32_t lead(team *t, const launch *l, int64_t first, int64_t tasks) {
-    int64_t threads = start_workers(t, l), begin = tasks;
-    /* Every range is set before any worker starts, since a worker may steal at once. */
-    for (int64_t i = threads - 1; i >= 0; i--) {
+    int64_t threads = start_workers(t, l);
+    /* A range that is not yet set is empty, so an early thief merely finds nothing. */
+    for (int64_t i = 0, begin = 0, end; i < threads; i++, begin = end) {
         slot *s = &t->slots[i];
-        int64_t end = begin;
-        begin = (tasks * i + threads - 1) / threads;
+        end = (tasks * (i + 1) + threads - 1) / threads;
         s->status = 0;
         s->threads = threads;
         s->grain = smaller(l->grain, MOST_TASKS);
         s->job = l->job;
         s->first = first;
         atomic_store_explicit(&s->range, begin << 32 | end, memory_order_relaxed);
+        if (i) atomic_store_explicit(&s->state, OFFERED, memory_order_release);
     }
-    for (int64_t i = 1; i < threads; i++)
-        atomic_store_explicit(&t->slots[i].state, OFFERED, memory_order_release);
     atomic_thread_fence(memory_order_seq_cst);
     uint32_t sleepers = atomic_load_explicit(&t->sleeping, memory_order_relaxed);
     if (threads < 32) sleepers &= (1u << threads) - 2;
