@@ -21,6 +21,7 @@ from .errors import Fail, InvalidArtifact
 
 FREE_SIZE = -1
 _CALL, _METH_O = b"call", 0x8
+_MFD_CLOEXEC = 0x1
 _NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282  # Places in NumPy's table of C functions.
 
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
@@ -32,6 +33,8 @@ _new_function = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, py_object)(
 _numpy_api = ctypes.cast(
     _capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(c_int64)
 )
+# Pythons built against an old glibc, as conda's and uv's are, have no os.memfd_create.
+_memfd_create = ctypes.CDLL(None, use_errno=True).memfd_create
 _Function = ctypes.CFUNCTYPE(c_int64, c_int64, c_int64)
 
 
@@ -73,10 +76,9 @@ class Library:
     """A private copy of an artifact's code."""
 
     def __init__(self, name: str, code: memoryview) -> None:
-        try:
-            descriptor = os.memfd_create("onnxkiln")
-        except OSError as error:
-            raise Fail(f"Cannot load {name}: {error.strerror}") from error
+        descriptor = _memfd_create(b"onnxkiln", _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise Fail(f"Cannot load {name}: {os.strerror(ctypes.get_errno())}")
         try:
             with open(descriptor, "wb", closefd=False) as file:
                 file.write(code)

@@ -52,9 +52,9 @@ static bool drain(slot *share, slot *self, void *scratch) {
     uint64_t range = atomic_load_explicit(&share->range, memory_order_relaxed);
     bool worked = false;
     for (;;) {
-        uint64_t begin = range >> 32, end = (uint32_t)range, left = end - begin;
+        int64_t begin = range >> 32, end = (uint32_t)range, left = end - begin;
         if (!left) return worked;
-        uint64_t count = left < 2 * (uint64_t)self->grain ? left : larger(self->grain, left / 3);
+        int64_t count = left < 2 * (int64_t)self->grain ? left : larger(self->grain, left / 3);
         uint64_t rest = share == self ? range + (count << 32) : range - count;
         if (!atomic_compare_exchange_weak(&share->range, &range, rest)) continue;
         int64_t from = self->first + (share == self ? begin : end - count);
@@ -116,6 +116,16 @@ static void *serve(void *own_slot) {
     return NULL;
 }
 
+/* Linux often queues a new thread behind its maker, and leaves it there for many milliseconds. */
+static void move_off_this_cpu(pthread_t thread) {
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    cpu_set_t others = allowed;
+    CPU_CLR(sched_getcpu(), &others);
+    pthread_setaffinity_np(thread, sizeof others, &others);
+    pthread_setaffinity_np(thread, sizeof allowed, &allowed);
+}
+
 /* Returns how many threads can take part, the leader among them. */
 static int64_t start_workers(team *t, const launch *l) {
     if (t->process != l->process) {
@@ -130,7 +140,7 @@ static int64_t start_workers(team *t, const launch *l) {
     pthread_sigmask(SIG_SETMASK, &all, &before);
     while (t->started < l->threads &&
            !pthread_create(&t->slots[t->started].thread, NULL, serve, &t->slots[t->started]))
-        t->started++;
+        move_off_this_cpu(t->slots[t->started++].thread);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return t->started;
 }
