@@ -11,6 +11,11 @@ import numpy as np
 from .errors import InvalidArgument
 
 Array = np.ndarray[Any, Any]
+CASE_CHANGES: dict[str, Callable[[str], str]] = {
+    "NONE": str,
+    "LOWER": str.lower,
+    "UPPER": str.upper,
+}
 
 
 def _like(x: Array, items: Iterable[Any], dtype: Any = object) -> Array:
@@ -40,15 +45,16 @@ def full_match(x: Array, *, pattern: str) -> list[Array]:
 
 
 def split(x: Array, *, delimiter: str, limit: int) -> list[Array]:
-    rows = [text.split(delimiter or None, limit) if text else [] for text in x.flat]
+    rows: list[list[str]] = [
+        text.split(delimiter or None, limit) if text else [] for text in x.flat
+    ]
     return [_padded(x, rows, ""), _like(x, map(len, rows), np.int64)]
 
 
 def normalize(x: Array, *, case: str, stop_words: list[str], case_sensitive: bool) -> list[Array]:
     fold = str if case_sensitive else str.lower
-    change = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}[case]
     stops = set(map(fold, stop_words))
-    kept = [change(text) for text in x.flat if fold(text) not in stops] or [""]
+    kept = [CASE_CHANGES[case](text) for text in x.flat if fold(text) not in stops] or [""]
     return [np.array(kept, object).reshape(*x.shape[:-1], -1)]
 
 

@@ -25,16 +25,17 @@ def is_narrow_integer(dtype: DType) -> bool:
     return is_narrow(dtype) and "int" in dtype.name
 
 
+def _info(dtype: DType) -> Any:
+    describe: Any = ml_dtypes.iinfo if is_narrow_integer(dtype) else ml_dtypes.finfo
+    return describe(_numpy(dtype))
+
+
 def bit_width(dtype: DType) -> int:
-    if not is_narrow(dtype):
-        return 8 * dtype.itemsize
-    info = ml_dtypes.iinfo if is_narrow_integer(dtype) else ml_dtypes.finfo
-    return int(info(_numpy(dtype)).bits)
+    return int(_info(dtype).bits) if is_narrow(dtype) else 8 * dtype.itemsize
 
 
 def integer_limits(dtype: DType) -> tuple[int, int]:
-    info = ml_dtypes.iinfo(_numpy(dtype))
-    return info.min, info.max
+    return _info(dtype).min, _info(dtype).max
 
 
 def decode(x: Value) -> Value:
@@ -52,7 +53,10 @@ def decode(x: Value) -> Value:
 def encode(x: Value, dtype: DType, *, saturate: bool = True, round_mode: str = "up") -> Value:
     """Integers wrap. Floats round to the nearest, but for `round_mode` in float8e8m0."""
     if is_narrow_integer(dtype):
-        code = x.astype(I32) & (2 ** bit_width(dtype) - 1)
+        if x.dtype.is_float:  # ONNX leaves floats out of range undefined. ml_dtypes gives zero.
+            low, high = integer_limits(dtype)
+            x = ops.where((x > low - 1) & (x < high + 1), x, 0)
+        code = x.astype(I32) & ((1 << bit_width(dtype)) - 1)
     else:
         x = x if x.dtype is F64 else x.astype(F32)
         if dtype.name == "float8_e8m0fnu":
@@ -69,7 +73,7 @@ def _fields(x: Value) -> tuple[Value, int, int]:
 
 
 def _small_float(x: Value, dtype: DType, saturate: bool) -> Value:
-    info = ml_dtypes.finfo(_numpy(dtype))
+    info = _info(dtype)
     top, infinity, nan, negative_zero = (
         int(np.array(number, np.float32).astype(_numpy(dtype)).view(np.uint8))
         for number in (info.max, np.inf, np.nan, -0.0)

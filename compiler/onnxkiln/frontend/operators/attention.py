@@ -103,7 +103,7 @@ def rotary_embedding(
     *,
     interleaved: int = 0,
     num_heads: sizes.Size = 0,
-    rotary_embedding_dim: int = 0,
+    rotary_embedding_dim: sizes.Size = 0,
 ) -> Value:
     heads = split_heads(x, num_heads) if x.rank == 3 else x
     require(heads.rank == 4, "the input must have 3 or 4 axes")

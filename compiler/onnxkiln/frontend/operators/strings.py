@@ -10,7 +10,7 @@ from onnxkiln_passes.ir import control, ops
 from onnxkiln_passes.ir.dtypes import BOOL, I64, STRING
 from onnxkiln_passes.ir.errors import IRError, require
 from onnxkiln_passes.ir.graph import Value
-from onnxkiln_runtime.string_steps import compile_pattern
+from onnxkiln_runtime.string_steps import CASE_CHANGES, compile_pattern
 
 from ..registry import converts
 
@@ -52,7 +52,7 @@ def string_normalizer(
     stopwords: Sequence[str] = (),
 ) -> Value:
     """Case follows Unicode's default rules, in every locale."""
-    require(case_change_action in ("NONE", "LOWER", "UPPER"), "unknown case_change_action")
+    require(case_change_action in CASE_CHANGES, "unknown case_change_action")
     x = ops.require_shape(x, (1, x.shape[1]) if x.rank == 2 else [x.count], "the input's size")
     config = {
         "case": case_change_action,

@@ -53,7 +53,8 @@ def _activated(node: Site, x: Value, activation: str, parameters: Sequence[float
     if activation == "Clip":
         return standard(node, "Clip", x, *(ops.constant(bound, x.dtype) for bound in parameters))
     names = ("alpha", "gamma" if activation == "Selu" else "beta")
-    return standard(node, activation, x, **dict(zip(names, parameters))) if activation else x
+    attributes: dict[str, Any] = dict(zip(names, parameters))
+    return standard(node, activation, x, **attributes) if activation else x
 
 
 @converts("FusedConv", domain=DOMAIN)

@@ -225,7 +225,11 @@ def tf_idf_vectorizer(
                 counts = ops.put_along_axis(counts, ops.full(hits.shape, 1, F32), hits, 1, "add")
     counts = ops.narrow(counts, 1, 0, width)
     counts = counts.astype(BOOL).astype(F32) if mode == "IDF" else counts
-    counts = counts * ops.constant(weights, F32) if weights and mode != "TF" else counts
+    if weights and mode != "TF":
+        require(len(weights) == len(ngram_indexes), "each n-gram needs one weight")
+        by_column = np.zeros(width, np.float32)
+        by_column[list(ngram_indexes)] = weights
+        counts *= ops.constant(by_column)
     return ops.reshape(counts, (*x.shape[:-1], width))
 
 

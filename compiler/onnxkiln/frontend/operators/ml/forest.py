@@ -68,7 +68,7 @@ class Forest:
             return feature, Mode.BRANCH_GTE, values[middle], upper, lower, nan_hits
 
         names = ("feature", "mode", "threshold", "if_true", "if_false", "nan_is_true")
-        for row in np.flatnonzero(self.mode >= Mode.BRANCH_EQ):
+        for row in np.flatnonzero(self.mode >= Mode.BRANCH_EQ).tolist():
             is_set = self.mode[row] == Mode.BRANCH_MEMBER
             values = np.unique(next(members)) if is_set else self.threshold[row : row + 1].copy()
             ends = self.if_true[row], self.if_false[row], self.nan_is_true[row]

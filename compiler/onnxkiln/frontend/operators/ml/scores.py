@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from onnxkiln_passes.ir import composites, ops
 from onnxkiln_passes.ir.dtypes import I32, I64
@@ -11,8 +11,6 @@ from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 
 from ...registry import Site
-
-TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
 
 def _softmax_of_nonzero(x: Value) -> Value:
@@ -29,13 +27,20 @@ def _probit(chance: Value) -> Value:
     return ops.where(x < 0, -size, size)
 
 
+# In the order of their numbers.
+TRANSFORMS: dict[str, Callable[[Value], Value]] = {
+    "NONE": lambda scores: scores,
+    "SOFTMAX": lambda scores: composites.softmax(scores, axis=1),
+    "LOGISTIC": ops.sigmoid,
+    "SOFTMAX_ZERO": _softmax_of_nonzero,
+    "PROBIT": _probit,
+}
+
+
 def transform(scores: Value, name: str) -> Value:
     """`scores` is [rows, columns]."""
     require(name in TRANSFORMS, f"there is no post_transform {name!r}")
-    if name == "SOFTMAX":
-        return ops.widened(composites.softmax, scores, axis=1)
-    others = {"LOGISTIC": ops.sigmoid, "SOFTMAX_ZERO": _softmax_of_nonzero, "PROBIT": _probit}
-    return scores if name == "NONE" else others[name](scores)
+    return TRANSFORMS[name](scores)
 
 
 def class_labels(node: Site, strings: Sequence[str], integers: Sequence[int]) -> Value:

@@ -79,8 +79,9 @@ def _read_by_ids(x: Value, attributes: Mapping[str, Any], prefix: str) -> tuple[
         refer(tree[inner], if_false[inner]),
         _nan_is_true(attributes, len(mode))[inner],
     )
-    names = (f"{prefix}_treeids", f"{prefix}_nodeids", f"{prefix}_ids")
-    *voters, target = _columns(attributes, np.int64, *names)
+    *voters, target = _columns(
+        attributes, np.int64, f"{prefix}_treeids", f"{prefix}_nodeids", f"{prefix}_ids"
+    )
     (weight,) = _columns(attributes, x.dtype.storage, f"{prefix}_weights")
     require(len(weight) == len(target), "the weights and the leaves differ in number")
     leaf = ~refer(*voters)
@@ -169,4 +170,4 @@ def tree_ensemble(
     forest = Forest(roots, feature, mode, threshold, if_true, if_false, nan_is_true, members)
     votes = Votes(np.arange(len(target)), target, weight)
     scores = _aggregate(x, forest, votes, n_targets, list(_AGGREGATES)[aggregate_function])
-    return transform(scores, TRANSFORMS[post_transform]).astype(dtype)
+    return transform(scores, list(TRANSFORMS)[post_transform]).astype(dtype)
