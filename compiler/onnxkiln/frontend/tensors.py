@@ -25,6 +25,12 @@ def dtype_of(code: int) -> DType:
     return dtypes.opaque(numpy.name)
 
 
+def code_of(dtype: DType) -> int:
+    if dtype is STRING:
+        return TensorProto.STRING
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype.name))
+
+
 class Strings:
     """The model's distinct strings. A string tensor holds positions in this table."""
 

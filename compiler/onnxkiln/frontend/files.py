@@ -1,0 +1,123 @@
+"""Reads a model and its tensors. External data is mapped, not copied."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
+
+from onnxkiln_passes.ir.dtypes import Array
+from onnxkiln_runtime.errors import InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
+
+from .tensors import dtype_of
+
+Model: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
+
+_LFS_POINTER = b"version https://git-lfs"
+_LFS_ADVICE = "is a Git LFS pointer, not the file itself: run `git lfs pull`"
+
+
+def read_model(model: Model) -> ModelProto:
+    if isinstance(model, ModelProto):
+        label, proto = "the model", model
+    elif isinstance(model, bytes):
+        label, proto = "the model", _parse(model, "the model")
+    elif isinstance(model, str | os.PathLike):
+        label = os.fspath(model)
+        try:
+            proto = _parse(Path(model).read_bytes(), label)
+        except OSError as error:
+            raise NoSuchFile(f"cannot read {label}: {error.strerror}") from error
+    else:
+        raise InvalidArgument(f"a model is a path, bytes or a ModelProto, not {type(model)}")
+    if not proto.HasField("graph") or not proto.opset_import:
+        raise InvalidProtobuf(f"{label} is not a whole ONNX model: it lacks a graph or an opset")
+    return proto
+
+
+def _parse(content: bytes, label: str) -> ModelProto:
+    if not content:
+        raise InvalidProtobuf(f"{label} is empty")
+    if content.startswith(_LFS_POINTER):
+        raise InvalidProtobuf(f"{label} {_LFS_ADVICE}")
+    proto = ModelProto()
+    try:
+        proto.ParseFromString(content)
+    except DecodeError as error:
+        raise InvalidProtobuf(f"{label} is not an ONNX model, or is cut short") from error
+    return proto
+
+
+class TensorReader:
+    """Gives the arrays of one model's tensors."""
+
+    def __init__(self, model: Model) -> None:
+        self._path = Path(model) if isinstance(model, str | os.PathLike) else None
+        self._files: dict[str, Array] = {}
+
+    def dense(self, tensor: TensorProto) -> Array:
+        dtype_of(tensor.data_type)
+        try:
+            if min(tensor.dims, default=0) < 0:
+                raise ValueError("a size is negative")
+            if tensor.data_location == TensorProto.EXTERNAL:
+                return self._external(tensor)
+            return numpy_helper.to_array(tensor)
+        except ValueError as error:
+            raise InvalidGraph(f"tensor {tensor.name!r} is damaged: {error}") from error
+
+    def sparse(self, tensor: SparseTensorProto) -> Array:
+        values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        array = np.full(tuple(tensor.dims), "" if values.dtype == object else 0, values.dtype)
+        try:
+            if indices.ndim == 2:
+                array[tuple(indices.T)] = values
+            else:
+                array.reshape(-1)[indices] = values
+        except (IndexError, ValueError) as error:
+            raise InvalidGraph(f"tensor {tensor.values.name!r} is damaged: {error}") from error
+        return array
+
+    def _external(self, tensor: TensorProto) -> Array:
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = fields.get("location", ""), int(fields.get("offset", 0))
+        if location not in self._files:
+            self._files[location] = self._map(location)
+        content = self._files[location]
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        whole = math.prod(tensor.dims) * dtype.itemsize
+        length = int(fields.get("length", whole))
+        if not 0 <= offset <= offset + length <= len(content):
+            raise InvalidGraph(
+                f"{location} is cut short: it has {len(content)} bytes, "
+                f"but tensor {tensor.name!r} needs {length} from offset {offset}"
+            )
+        data = content[offset : offset + length]
+        if length == whole and whole > 1:
+            return data.view(dtype).reshape(tuple(tensor.dims))
+        # Several elements share a byte.
+        packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
+        return numpy_helper.to_array(packed)
+
+    def _map(self, location: str) -> Array:
+        if self._path is None:
+            raise InvalidArgument(f"the model keeps weights in {location!r}: pass it as a path")
+        path = self._path.parent / location
+        # In a download cache, the model and its data are both links into one other folder.
+        homes = (self._path.parent.resolve(), self._path.resolve().parent)
+        if not any(path.resolve().is_relative_to(home) for home in homes):
+            raise InvalidGraph(f"external data {location!r} lies outside the model's folder")
+        if not path.is_file():
+            raise NoSuchFile(f"{path} is missing: it holds the weights of {self._path}")
+        try:
+            content = np.memmap(path, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
+        except OSError as error:
+            raise NoSuchFile(f"cannot read {path}: {error.strerror}") from error
+        if content[: len(_LFS_POINTER)].tobytes() == _LFS_POINTER:
+            raise InvalidGraph(f"{path} {_LFS_ADVICE}")
+        return np.asarray(content)

@@ -1,0 +1,179 @@
+"""Builds a model's function.
+
+The names of sizes may be false, and most unproved broadcasts are between equal sizes. So a model is
+first built as if its names held and such sizes were equal. If that assumed anything, it is built
+again with nothing assumed, and each run tests the inputs' sizes to choose between the two.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from onnxkiln_passes.ir import ops, sizes
+from onnxkiln_passes.ir.builder import building, current
+from onnxkiln_passes.ir.dtypes import Array
+from onnxkiln_passes.ir.errors import IRError, require
+from onnxkiln_passes.ir.graph import Block, Function, Value
+from onnxkiln_passes.ir.term import free_symbols
+from onnxkiln_runtime.errors import InvalidArgument, InvalidGraph, OnnxKilnError, Unsupported
+from onnxkiln_runtime.manifest import Port
+
+from ..options import CompileOptions
+from . import containers, flow, ports
+from .containers import Form, Item, Unranked
+from .files import Model, TensorReader, read_model
+from .flow import Items, RanksDiffer, Traced
+from .library import Library
+from .source import Decoder, SourceGraph, opsets_of
+from .tensors import Strings
+from .translator import Scope, Translator
+
+
+@dataclass(frozen=True)
+class Imported:
+    function: Function  # Its parameters and results are the ports' native tensors, in order.
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    defaults: Mapping[str, Array]  # Of the inputs that have one, in their storage types.
+    strings: Sequence[str]
+    metadata: dict[str, Any]
+    nodes: int
+
+
+def import_model(model: Model, options: CompileOptions | None = None) -> Imported:
+    proto = read_model(model)
+    prefix = f"{os.fspath(model)}: " if isinstance(model, str | os.PathLike) else ""
+    try:
+        with building(Function()):
+            return _import(proto, TensorReader(model), options or CompileOptions())
+    except IRError as error:
+        raise InvalidGraph(f"{prefix}{error}") from error
+    except Unsupported as error:
+        raise Unsupported(f"{prefix}{error}") from error
+    except OnnxKilnError as error:
+        raise type(error)(f"{prefix}{error}") from error
+
+
+def _import(proto: onnx.ModelProto, tensors: TensorReader, options: CompileOptions) -> Imported:
+    function, strings = current().function, Strings()
+    decoder = Decoder(tensors, strings, opsets_of(proto.opset_import))
+    declared = {info.name for info in proto.graph.output}
+    kept = [name for name in dict.fromkeys(options.keep) if name not in declared]
+    graph = decoder.graph(proto.graph, kept)
+    for name in graph.captures.intersection(kept):
+        raise InvalidArgument(f"there is no tensor {name!r} to keep")
+    library = Library(decoder, proto.functions, options.custom_ops)
+    library.require_support(graph)
+
+    # Up to IR version 3, every weight had to be listed as an input.
+    overridable = proto.ir_version > 3
+    fed = [info for info in proto.graph.input if overridable or info.name not in graph.constants]
+    defaults = {i.name: graph.constants[i.name] for i in fed if i.name in graph.constants}
+    inputs = ports.input_ports(fed, defaults, options)
+    parameters = [pair for port in inputs for pair in ports.parameters(port)]
+    function.body.params = tuple(value for value, _ in parameters)
+
+    def build(tensors: Sequence[Value]) -> Items:
+        items = containers.unflatten(list(map(ports.form_of_port, inputs)), tensors)
+        arguments = {port.name: item for port, item in zip(inputs, items)}
+        return _translate(graph, arguments, lambda: Translator(library, strings))
+
+    forms, results = _guarded(build, parameters)
+    function.body.use(results)
+    infos = [*proto.graph.output, *(onnx.ValueInfoProto(name=name) for name in kept)]
+    return Imported(
+        function,
+        inputs,
+        _output_ports(infos, forms, function.body),
+        {name: value.data for name, value in defaults.items() if value.data is not None},
+        list(strings.handles),
+        _metadata(proto),
+        len(proto.graph.node),
+    )
+
+
+def _translate(
+    graph: SourceGraph, arguments: Mapping[str, Item], translator: Callable[[], Translator]
+) -> Items:
+    unranked: set[int] = set()
+
+    def finish(outputs: Items) -> Items:
+        return [_unranked(x) if k in unranked else x for k, x in enumerate(outputs)]
+
+    while True:
+        scope = Scope().child({**graph.constants, **arguments})
+        try:
+            return Traced(lambda: translator().run(graph, scope, finish)).inline()
+        except RanksDiffer as error:
+            unranked.update(error.positions)
+
+
+def _unranked(output: Item) -> Unranked:
+    require(isinstance(output, Value), "the rank of an output's tensors depends on the run")
+    assert isinstance(output, Value)
+    return Unranked(containers.flat(output), containers.shape_of(output))
+
+
+def _guarded(
+    build: Callable[[Sequence[Value]], Items],
+    parameters: Sequence[tuple[Value, Sequence[int | str | None]]],
+) -> tuple[Sequence[Form], Sequence[Value]]:
+    builder, tensors = current(), [value for value, _ in parameters]
+    first_named: dict[object, sizes.Size] = {}
+
+    def trusting(x: Value, declared: Sequence[int | str | None]) -> Value:
+        pairs = list(zip(x.shape, declared))
+        shape = [first_named.setdefault(name, n) if name is not None else n for n, name in pairs]
+        for own, shared in zip(x.shape, shape):
+            if own != shared:
+                builder.assume_equal(own, shared)
+        return ops.relabel(x, shape)
+
+    def general() -> Traced:
+        builder.assumable = frozenset()
+        return Traced(lambda: build(tensors))
+
+    builder.assumable = free_symbols(tuple(x.shape for x in tensors))
+    try:
+        only = Traced(lambda: build([trusting(*pair) for pair in parameters]))
+    except IRError:
+        if not builder.assumptions:
+            raise
+        only = general()
+    else:
+        if builder.assumptions:
+            guard = sizes.all_of(sizes.equal(a, b) for a, b in builder.assumptions)
+            try:
+                return flow.join(guard, only, general())
+            except RanksDiffer:
+                only = general()
+    forms = list(map(containers.form_of, only.items))
+    return forms, containers.flatten(only.inline(), forms)
+
+
+def _output_ports(
+    infos: Sequence[onnx.ValueInfoProto], forms: Sequence[Form], body: Block
+) -> list[Port]:
+    found, position = [], 0
+    for info, form in zip(infos, forms):
+        position += form.optional
+        found.append(ports.output_port(info, form, body.results[position].shape))
+        position += 1 if form.kind in ("tensor", "zipmap") else 2
+    return found
+
+
+def _metadata(proto: onnx.ModelProto) -> dict[str, Any]:
+    return {
+        "producer_name": proto.producer_name,
+        "graph_name": proto.graph.name,
+        "domain": proto.domain,
+        "description": proto.doc_string,
+        "graph_description": proto.graph.doc_string,
+        "version": proto.model_version,
+        "custom_metadata_map": {entry.key: entry.value for entry in proto.metadata_props},
+    }

@@ -1,0 +1,111 @@
+"""If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxkiln_passes.ir import control, ops, sizes
+from onnxkiln_passes.ir.errors import require
+from onnxkiln_passes.ir.graph import Value
+from onnxkiln_passes.ir.primitives import put
+from onnxkiln_passes.ir.sizes import Size
+
+from .. import flow
+from ..containers import Item
+from ..indices import element, flip, single
+from ..registry import Static, converts
+from ..translator import Subgraph
+
+_ENDLESS = 2**62
+
+
+def tensors(items: Sequence[Item]) -> list[Value]:
+    found = [item for item in items if isinstance(item, Value)]
+    require(len(found) == len(items), "expected a tensor, not a sequence or an optional")
+    return found
+
+
+@converts("If")
+def if_(condition: Static, *, then_branch: Subgraph, else_branch: Subgraph) -> flow.Choice:
+    return flow.Choice(single(condition), then_branch.arm(), else_branch.arm())
+
+
+@converts("Loop")
+def loop(
+    trips: Static = (_ENDLESS,), proceed: Static = (1,), *initial: Item, body: Subgraph
+) -> tuple[Item, ...]:
+    count, (counter_rank, flag_rank) = len(initial), body.graph.input_ranks[:2]
+    require(len(body.graph.inputs) == 2 + count, f"its body must take {2 + count} inputs")
+
+    def step(counter: Size, *carried: Item) -> flow.Step:
+        iteration = ops.reshape(ops.from_size(counter), [1] * counter_rank)
+        results = body(iteration, ops.reshape(ops.constant(True), [1] * flag_rank), *carried)
+        again, *stacked = tensors([results[0], *results[1 + count :]])
+        return flow.Step(results[1 : 1 + count], stacked, single(ops.to_sizes(again)))
+
+    return tuple(flow.loop(single(trips) * single(proceed), initial, step))
+
+
+def _scan(body: Subgraph, states: Sequence[Value], series: Sequence[Value]) -> list[Value]:
+    """Each of `series` is read along its first axis."""
+    length = series[0].shape[0]
+    series = [ops.require_shape(x, put(x.shape, 0, length), "a scanned length") for x in series]
+
+    def step(counter: Size, *carried: Value) -> control.Iteration:
+        results = tensors(body(*carried, *(element(x, counter) for x in series)))
+        return control.Iteration(results[: len(states)], results[len(states) :])
+
+    return list(control.loop(length, states, step))
+
+
+def _directed(series: Sequence[Value], directions: Sequence[int]) -> list[Value]:
+    flags = directions or [0] * len(series)
+    return [flip(x, 0) if back else x for x, back in zip(series, flags, strict=True)]
+
+
+@converts("Scan", since=9)
+def scan(
+    *inputs: Value,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> tuple[Value, ...]:
+    count = len(inputs) - num_scan_inputs
+    axes = scan_input_axes or [0] * num_scan_inputs
+    series = [ops.move_axis(x, axis, 0) for x, axis in zip(inputs[count:], axes, strict=True)]
+    results = _scan(body, inputs[:count], _directed(series, scan_input_directions))
+    stacks = _directed(results[count:], scan_output_directions)
+    axes = scan_output_axes or [0] * len(stacks)
+    return *results[:count], *(ops.move_axis(x, 0, a) for x, a in zip(stacks, axes, strict=True))
+
+
+@converts("Scan", since=8)
+def scan_8(
+    lengths: Value | None,
+    *inputs: Value,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+) -> tuple[Value, ...]:
+    """Every input has a batch axis first."""
+    count, (batch, longest) = len(inputs) - num_scan_inputs, inputs[-1].shape[:2]
+    inputs = tuple(ops.require_shape(x, put(x.shape, 0, batch), "a batch size") for x in inputs)
+
+    def one(row: Size) -> control.Iteration:
+        own, length = [element(x, row) for x in inputs], longest
+        if lengths is not None:
+            length = control.bind_dim(ops.gather(lengths, ops.from_size(row)), signed=False)
+            control.check(
+                1 - sizes.less(longest, length), "length {0} is over {1}", length, longest
+            )
+        series = [ops.require_shape(x, put(x.shape, 0, longest)) for x in own[count:]]
+        series = _directed([ops.narrow(x, 0, 0, length) for x in series], directions)
+        results = _scan(body, own[:count], series)
+        rest = (0, longest - length)
+        stacks = [ops.pad(x, put([(0, 0)] * x.rank, 0, rest)) for x in results[count:]]
+        return control.Iteration([], [*results[:count], *stacks])
+
+    return control.loop(batch, [], one)

@@ -1,0 +1,258 @@
+"""LSTM, GRU and RNN. The inputs of all steps are projected at once, before the loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from onnxkiln_passes.ir import control, ops
+from onnxkiln_passes.ir.dtypes import I64
+from onnxkiln_passes.ir.errors import require
+from onnxkiln_passes.ir.graph import Value
+from onnxkiln_passes.ir.sizes import Size
+
+from ..indices import along, element, flip
+from ..registry import Site, converts
+from . import arithmetic
+from .slicing import reverse_sequence
+
+# Gives the next states, the hidden one first, from a step's projected input and the last states.
+Cell: TypeAlias = Callable[..., Sequence[Value]]
+
+# Each function, and how many of alpha and beta it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], int]] = {
+    "affine": (lambda x, alpha=1.0, beta=0.0: x * alpha + beta, 2),
+    "elu": (arithmetic.elu, 1),
+    "hardsigmoid": (arithmetic.hard_sigmoid, 2),
+    "leakyrelu": (arithmetic.leaky_relu, 1),
+    "relu": (arithmetic.relu, 0),
+    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: ops.tanh(x * beta) * alpha, 2),
+    "sigmoid": (ops.sigmoid, 0),
+    "softplus": (arithmetic.softplus, 0),
+    "softsign": (arithmetic.softsign, 0),
+    "tanh": (ops.tanh, 0),
+    "thresholdedrelu": (arithmetic.thresholded_relu, 1),
+}
+
+
+class _Layer:
+    """What the three operators share."""
+
+    def __init__(
+        self,
+        x: Value,
+        w: Value,
+        r: Value,
+        b: Value | None,
+        lengths: Value | None,
+        usual: Sequence[str],
+        *,
+        activation_alpha: Sequence[float] = (),
+        activation_beta: Sequence[float] = (),
+        activations: Sequence[str] = (),
+        clip: float | None = None,
+        direction: str = "forward",
+        hidden_size: int | None = None,
+        layout: int = 0,
+    ) -> None:
+        require(x.rank == w.rank == r.rank == 3, "X, W and R must have three axes")
+        ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+        require(direction in ways, f"{direction!r} is not a direction")
+        self.backward, self.layout, self.clip, self.input = ways[direction], layout, clip, x
+        self.x = self._time_major(x)
+        self.hidden = r.shape[2] if hidden_size is None else hidden_size
+        count, self.width = len(self.backward), w.shape[1]
+        self.w = ops.widen(ops.require_shape(w, [count, *w.shape[1:]], "a size of W"))
+        self.r = ops.widen(ops.require_shape(r, [count, self.width, self.hidden], "a size of R"))
+        b = ops.full([count, 2 * self.width], 0, x.dtype) if b is None else b
+        self.b = ops.widen(ops.require_shape(b, [count, 2 * self.width], "a size of B"))
+        if lengths is not None:
+            lengths = ops.require_shape(lengths.astype(I64), self.x.shape[1:2], "the batch size")
+        self.lengths = lengths
+
+        numbers = {"alpha": list(activation_alpha), "beta": list(activation_beta)}
+        functions = []
+        for name in activations or [*usual] * count:
+            require(name.lower() in _ACTIVATIONS, f"{name!r} is not an activation")
+            function, takes = _ACTIVATIONS[name.lower()]
+            given = {key: left.pop(0) for key, left in list(numbers.items())[:takes] if left}
+            functions.append(partial(function, **given))
+        self.activations = [functions[k * len(usual) :][: len(usual)] for k in range(count)]
+
+    def _time_major(self, x: Value) -> Value:
+        return ops.move_axis(ops.widen(x), self.layout, 0)
+
+    def gate(self, x: Value, first: int, count: int = 1) -> Value:
+        return ops.narrow(x, -1, first * self.hidden, count * self.hidden)
+
+    def clipped(self, x: Value) -> Value:
+        return x if self.clip is None else arithmetic.clamp(x, -self.clip, self.clip)
+
+    def weights(self, way: int) -> tuple[Value, Value, Value]:
+        """R transposed, the input's bias and the state's bias."""
+        biases = (ops.narrow(element(self.b, way), 0, k * self.width, self.width) for k in (0, 1))
+        return ops.swap_last(element(self.r, way)), next(biases), next(biases)
+
+    def run(
+        self,
+        node: Site,
+        initial: Sequence[Value | None],
+        build: Callable[[int], tuple[Value, Cell]],
+    ) -> tuple[Value | None, ...]:
+        """`build(way)` gives the bias of the projection, and the cell, of one direction."""
+        shape = [len(self.backward), self.x.shape[1], self.hidden]
+        states = [
+            ops.full(shape, 0, self.x.dtype)
+            if state is None
+            else ops.require_shape(self._time_major(state), shape, "a size of the initial state")
+            for state in initial
+        ]
+        runs = [
+            self._run_one(
+                way, [element(state, way) for state in states], *build(way), node.wants(0)
+            )
+            for way in range(len(self.backward))
+        ]
+
+        def joined(parts: Sequence[Value], axis: int) -> Value:
+            whole = ops.concat([ops.unsqueeze(part, [axis]) for part in parts], axis)
+            whole = ops.move_axis(whole, -2, 0) if self.layout else whole
+            return arithmetic.like(whole, self.input)
+
+        columns = list(zip(*runs))
+        history = joined(columns[-1], 1) if node.wants(0) else None
+        return history, *(joined(parts, 0) for parts in columns[: len(states)])
+
+    def _run_one(
+        self, way: int, states: Sequence[Value], bias: Value, cell: Cell, keep: bool
+    ) -> list[Value]:
+        """The last states, then every hidden state if `keep`."""
+        x, steps, backward = self.x, self.x.shape[0], self.backward[way]
+        lengths = None if self.lengths is None else along(self.lengths, 0, 2)
+
+        def ordered(series: Value) -> Value:
+            if not backward:
+                return series
+            return flip(series, 0) if lengths is None else reverse_sequence(series, self.lengths)
+
+        projected = ordered(ops.matmul(x, ops.swap_last(element(self.w, way))) + bias)
+
+        def step(time: Size, *before: Value) -> control.Iteration:
+            after = cell(element(projected, time), *before)
+            hidden = after[0]
+            if lengths is not None:
+                live = ops.from_size(time) < lengths
+                after = [ops.where(live, new, old) for new, old in zip(after, before)]
+                hidden = ops.where(live, hidden, 0)
+            return control.Iteration(after, [hidden] * keep)
+
+        if steps == 1:
+            only = step(0, *states)
+            results = [*only.carried, *(ops.unsqueeze(y, [0]) for y in only.stacked)]
+        else:
+            results = list(control.loop(steps, states, step))
+        last = [
+            y if lengths is None else ops.where(lengths > 0, y, 0) for y in results[: len(states)]
+        ]
+        return [*last, *map(ordered, results[len(states) :])]
+
+
+@converts("RNN")
+def rnn(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    node: Site,
+    **attrs: Any,
+) -> tuple[Value | None, ...]:
+    layer = _Layer(x, w, r, b, lengths, ["Tanh"], **attrs)
+
+    def build(way: int) -> tuple[Value, Cell]:
+        (recurrence, input_bias, state_bias), (f,) = layer.weights(way), layer.activations[way]
+        cell = lambda projected, h: [f(layer.clipped(ops.matmul(h, recurrence) + projected))]
+        return input_bias + state_bias, cell
+
+    return layer.run(node, [initial_h], build)
+
+
+@converts("GRU")
+def gru(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    node: Site,
+    linear_before_reset: int = 0,
+    **attrs: Any,
+) -> tuple[Value | None, ...]:
+    layer = _Layer(x, w, r, b, lengths, ["Sigmoid", "Tanh"], **attrs)
+    gate = layer.gate
+
+    def build(way: int) -> tuple[Value, Cell]:
+        (recurrence, input_bias, state_bias), (f, g) = layer.weights(way), layer.activations[way]
+        first = recurrence if linear_before_reset else gate(recurrence, 0, 2)
+        second = None if linear_before_reset else gate(recurrence, 2)
+
+        def cell(projected: Value, h: Value) -> list[Value]:
+            mixed = ops.matmul(h, first)
+            mixed = mixed + state_bias if second is None else mixed
+            update, reset = (f(layer.clipped(gate(mixed, k) + gate(projected, k))) for k in (0, 1))
+            memory = reset * gate(mixed, 2) if second is None else ops.matmul(reset * h, second)
+            candidate = g(layer.clipped(memory + gate(projected, 2)))
+            return [(1 - update) * candidate + update * h]
+
+        return input_bias if linear_before_reset else input_bias + state_bias, cell
+
+    return layer.run(node, [initial_h], build)
+
+
+@converts("LSTM")
+def lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    peepholes: Value | None = None,
+    *,
+    node: Site,
+    input_forget: int = 0,
+    **attrs: Any,
+) -> tuple[Value | None, ...]:
+    layer = _Layer(x, w, r, b, lengths, ["Sigmoid", "Tanh", "Tanh"], **attrs)
+
+    def build(way: int) -> tuple[Value, Cell]:
+        (recurrence, input_bias, state_bias), (f, g, squash) = (
+            layer.weights(way),
+            layer.activations[way],
+        )
+        peeks = None if peepholes is None else element(ops.widen(peepholes), way)
+
+        def cell(projected: Value, h: Value, c: Value) -> list[Value]:
+            gates = ops.matmul(h, recurrence) + projected
+
+            def opening(k: int, seen: Value) -> Value:
+                """Gate 0 is the input's, 1 the output's and 2 forgets."""
+                total = layer.gate(gates, k)
+                return f(
+                    layer.clipped(total if peeks is None else total + layer.gate(peeks, k) * seen)
+                )
+
+            taken = opening(0, c)
+            kept = 1 - taken if input_forget else opening(2, c)
+            c = kept * c + taken * g(layer.clipped(layer.gate(gates, 3)))
+            return [opening(1, c) * squash(c), c]
+
+        return input_bias + state_bias, cell
+
+    return layer.run(node, [initial_h, initial_c], build)

@@ -1,0 +1,234 @@
+"""Resize and Upsample, one axis at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import reduce
+from typing import Any
+
+from onnxkiln_passes.ir import control, ops
+from onnxkiln_passes.ir.dtypes import F32, F64, I64
+from onnxkiln_passes.ir.errors import require
+from onnxkiln_passes.ir.graph import Value
+from onnxkiln_passes.ir.primitives import put
+from onnxkiln_passes.ir.sizes import Size
+
+from ..indices import along, checked_size, element, ramp, single
+from ..registry import Static, converts
+from .arithmetic import clamp, like
+from .reductions import sum_over
+
+# float32 multiplies a size exactly by a fraction with a denominator up to this.
+_EXACT_DENOMINATOR = 256
+
+
+def _floor(x: Value) -> Value:
+    return ops.apply("floor", x)
+
+
+def _to_size(x: Value) -> Size:
+    return checked_size(single(ops.to_sizes(x.astype(I64))))
+
+
+def _number(x: Value) -> float | None:
+    return None if x.data is None else float(x.data)
+
+
+def cubic_weight(distance: Value, a: float) -> Value:
+    d = abs(distance)
+    near = ((a + 2) * d - (a + 3)) * d * d + 1
+    far = ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
+    return ops.where(d <= 1, near, ops.where(d < 2, far, 0))
+
+
+@dataclass(frozen=True)
+class _Axis:
+    index: int
+    before: Size
+    after: Size
+    scale: Value  # A float32 scalar, as are the ends of the region.
+    region: tuple[Value, Value]
+
+
+@dataclass(frozen=True)
+class _Method:
+    antialias: int = 0
+    coordinate_transformation_mode: str = "half_pixel"
+    cubic_coeff_a: float = -0.75
+    exclude_outside: int = 0
+    extrapolation_value: float = 0.0
+    mode: str = "nearest"
+    nearest_mode: str = "round_prefer_floor"
+
+    @property
+    def crops(self) -> bool:
+        return self.coordinate_transformation_mode == "tf_crop_and_resize"
+
+    def sources(self, axis: _Axis) -> Value:
+        """Where in the input each element of the output lies."""
+        place, scale = ramp(axis.after).astype(F32), axis.scale
+        before, after = ops.from_size(axis.before, F32), ops.from_size(axis.after, F32)
+        centred, (start, end) = (place + 0.5) / scale - 0.5, axis.region
+        match self.coordinate_transformation_mode:
+            case "half_pixel":
+                return centred
+            case "half_pixel_symmetric":
+                return before / 2 * (1 - after / (scale * before)) + centred
+            case "pytorch_half_pixel":
+                return ops.where(after > 1, centred, 0)
+            case "tf_half_pixel_for_nn":
+                return (place + 0.5) / scale
+            case "align_corners":
+                return place * (before - 1) / ops.maximum(after - 1, 1)
+            case "tf_crop_and_resize":
+                spaced = start * (before - 1) + place * (end - start) * (before - 1) / (after - 1)
+                return ops.where(after > 1, spaced, (start + end) * (before - 1) / 2)
+            case other:
+                require(other == "asymmetric", f"{other!r} is not a coordinate transformation")
+                return place / scale
+
+    def rounded(self, source: Value) -> Value:
+        match self.nearest_mode:
+            case "round_prefer_floor":
+                return ops.apply("ceil", source - 0.5)
+            case "round_prefer_ceil":
+                return _floor(source + 0.5)
+            case other:
+                require(other in ("floor", "ceil"), f"{other!r} is not a way to round")
+                return ops.apply(other, source)
+
+    def repeats(self, axis: _Axis) -> int | None:
+        """How often each element is repeated, if that is all that happens to this axis."""
+        transformation, scale = self.coordinate_transformation_mode, _number(axis.scale)
+        factor = round(scale or 0)
+        if factor != scale or axis.after != axis.before * factor or self.crops:
+            return None
+        if factor == 1:
+            return 1
+        if transformation in ("asymmetric", "tf_half_pixel_for_nn"):
+            exact = self.nearest_mode == "floor"
+        else:
+            exact = "half_pixel" in transformation and self.nearest_mode.startswith("round")
+        return factor if exact and self.mode == "nearest" else None
+
+    def resize(self, x: Value, axis: _Axis) -> Value:
+        at, last = axis.index, ops.from_size(axis.before - 1)
+        if factor := self.repeats(axis):
+            spaced = ops.unsqueeze(x, [at + 1])
+            copies = ops.expand(spaced, put(spaced.shape, at + 1, factor))
+            return ops.reshape(copies, put(x.shape, at, axis.after))
+
+        def read(place: Value) -> Value:
+            return ops.gather(x, clamp(place.astype(I64), 0, last), axis=at)
+
+        source = self.sources(axis)
+        if self.mode == "nearest":
+            place = self.rounded(source)
+            if not self.crops and axis.scale.data is None:
+                place = ops.where(ops.equal(axis.scale, 1), ramp(axis.after).astype(F32), place)
+            return read(place)
+        if self.mode == "linear" and not self.antialias:
+            source = clamp(source, 0, last.astype(F32))
+            share = along(source - _floor(source), at, x.rank).astype(x.dtype)
+            return read(_floor(source)) * (1 - share) + read(_floor(source) + 1) * share
+        places, weights = self._taps(ops.unsqueeze(source, [1]), axis)
+        weights = ops.reshape(weights, [*weights.shape, *[1] * (x.rank - 1 - at)])
+        return ops.squeeze(sum_over(read(places) * weights.astype(x.dtype), [at + 1]), [at + 1])
+
+    def _taps(self, source: Value, axis: _Axis) -> tuple[Value, Value]:
+        """The positions and weights that make each element of the output."""
+        require(self.mode in ("linear", "cubic"), f"{self.mode!r} is not a mode")
+        narrowing = ops.minimum(axis.scale, 1) if self.antialias else ops.constant(1, F32)
+        radius = (2 if self.mode == "cubic" else 1) / ops.where(narrowing > 0, narrowing, 1)
+        reach = _to_size(ops.apply("ceil", radius))
+        places = _floor(source) + (ramp(2 * reach) - ops.from_size(reach - 1)).astype(F32)
+        distance = (places - source) * narrowing
+        if self.mode == "cubic":
+            weights = cubic_weight(distance, self.cubic_coeff_a)
+        else:
+            weights = ops.maximum(1 - abs(distance), 0)
+        if self.exclude_outside:
+            weights = ops.where(
+                (places >= 0) & (places < ops.from_size(axis.before, F32)), weights, 0
+            )
+        if self.exclude_outside or self.antialias:
+            weights = weights / sum_over(weights, [1])
+        return places, weights
+
+
+def _scaled_size(size: Size, scale: Value) -> Size:
+    control.check(single(ops.to_sizes(scale > 0)), "a scale must be positive")
+    if (number := _number(scale)) is not None:
+        ratio = Fraction(number)
+        if ratio.denominator <= _EXACT_DENOMINATOR:
+            return size * ratio.numerator // ratio.denominator
+    return _to_size(ops.from_size(size, F32) * scale)
+
+
+def _ratio(after: Size, before: Size) -> Value:
+    if before != 0 and isinstance(whole := after // before, int) and whole * before == after:
+        return ops.constant(whole, F32)
+    return ops.from_size(after, F32) / ops.from_size(before, F32)
+
+
+@converts("Resize", since=11)
+def resize(
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    shape: Static = (),
+    *,
+    axes: Sequence[int] = (),
+    keep_aspect_ratio_policy: str = "stretch",
+    **attrs: Any,
+) -> Value:
+    method = _Method(**attrs)
+    axes = [ops.normalize_axis(axis, x.rank) for axis in axes or range(x.rank)]
+    before, count = [x.shape[axis] for axis in axes], len(axes)
+    if shape:
+        require(len(shape) == count, f"there are {len(shape)} sizes for {count} axes")
+        after = [checked_size(size) for size in shape]
+        factors = list(map(_ratio, after, before))
+        if keep_aspect_ratio_policy != "stretch":
+            choose = {"not_larger": ops.minimum, "not_smaller": ops.maximum}[
+                keep_aspect_ratio_policy
+            ]
+            factors = [reduce(choose, factors)] * count
+            after = [_to_size(factors[0] * ops.from_size(size, F32) + 0.5) for size in before]
+    else:
+        require(scales is not None, "it needs scales or sizes")
+        assert scales is not None
+        scales = ops.require_shape(scales.astype(F32), [count], "the number of scales")
+        factors = [element(scales, k) for k in range(count)]
+        after = list(map(_scaled_size, before, factors))
+    if roi is None or not method.crops:
+        roi = ops.constant([0] * count + [1] * count, F32)
+    ends = [element(ops.require_shape(roi.astype(F32), [2 * count]), k) for k in range(2 * count)]
+    plans = list(map(_Axis, axes, before, after, factors, zip(ends, ends[count:])))
+
+    interpolates = method.mode != "nearest"
+    y = x.astype(F32) if interpolates and x.dtype is not F64 else x
+    # The inner axes go first, while there are still few rows to resize.
+    for plan in sorted(plans, key=lambda plan: -plan.index):
+        y = method.resize(y, plan)
+    for plan in plans if method.crops else ():
+        source = along(method.sources(plan), plan.index, x.rank)
+        outside = (source < 0) | (source > ops.from_size(plan.before - 1, F32))
+        y = ops.where(outside, method.extrapolation_value, y)
+    if interpolates and x.dtype.is_integer:
+        y = clamp(ops.apply("round", y), *x.dtype.limits)
+    return like(y, x)
+
+
+@converts("Resize", since=10)
+@converts("Upsample", since=9)
+def resize_10(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
+    legacy = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return resize(x, None, scales, mode=mode.replace("bilinear", "linear"), **legacy)
+
+
+@converts("Upsample", since=7)
+def upsample(x: Value, *, scales: Sequence[float], mode: str = "nearest") -> Value:
+    return resize_10(x, ops.constant(scales, F32), mode=mode)
