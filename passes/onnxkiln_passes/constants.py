@@ -1,0 +1,111 @@
+"""Values that are known when compiling: constants, and ops on them that were left unfolded."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from .ir import primitives as p
+from .ir.dtypes import Array
+from .ir.graph import Node, Value
+from .ir.op import TensorOp, is_literal
+from .ir.term import free_symbols
+
+# Constants up to this size are compared by content, and copied freely.
+SMALL_BYTES = 1 << 16
+# Looking further up than this for a constant's leaves would make passes quadratic.
+_LONGEST_DECODE = 40
+
+MOVEMENT = (p.reshape, p.relabel, p.transpose, p.broadcast, p.slice, p.window)
+
+_KEYS: WeakKeyDictionary[Value, Hashable] = WeakKeyDictionary()
+
+
+def sources(x: Value) -> list[Value] | None:
+    """`x` and every value that it is made from, if all are numbers known when compiling."""
+    found, seen = [x], {x}
+    for value in found:
+        node = value.producer
+        if value.data is not None:
+            if value.data.dtype == object:
+                return None
+        elif not node or not isinstance(node.op, TensorOp) or len(found) > _LONGEST_DECODE or not all(isinstance(size, int) for size in value.shape):
+            return None
+        else:
+            found += [operand for operand in node.operands if operand not in seen]
+            seen.update(node.operands)
+    nodes = [value.producer for value in found if value.producer]
+    return None if any(free_symbols(tuple(node.attrs.values())) for node in nodes) else found
+
+
+def is_known(x: Value) -> bool:
+    return sources(x) is not None
+
+
+def computed(x: Value) -> Array:
+    """The numbers of a value that `is_known`."""
+    done: dict[Value, Value] = {}
+
+    def constant(value: Value) -> Value:
+        if (node := value.producer) and value not in done:
+            assert isinstance(node.op, TensorOp)
+            data = node.op.compute([constant(operand) for operand in node.operands], node.attrs)
+            done[value] = Value(value.type, data=data)
+        return done.get(value, value)
+
+    data = constant(x).data
+    assert data is not None
+    return data
+
+
+def stored_bytes(x: Value) -> int:
+    assert isinstance(x.count, int)
+    return x.dtype.itemsize * (1 if is_literal(x) else x.count)
+
+
+def is_packed(x: Value) -> bool:
+    """Whether a constant is a table of half-precision or quantised numbers."""
+    narrow = x.dtype.itemsize < 4 and x.dtype.kind != "bool"
+    table = sum(size != 1 for size in x.shape) > 1
+    return x.data is not None and narrow and table and not is_literal(x)
+
+
+def is_plain_weight(x: Value) -> bool:
+    """Whether `x` is known, and need not be decoded from a smaller type."""
+    found = sources(x)
+    return found is not None and not any(map(is_packed, found))
+
+
+def feeds_weights(x: Value) -> bool:
+    """Whether `x` is on its way to being the weights of a matmul or convolution."""
+    reached = [x]
+    for value in reached:
+        for user in value.users:
+            if not isinstance(user, Node) or len(reached) > _LONGEST_DECODE:
+                continue
+            if user.op in (p.matmul, p.conv) and user.operands[1] is value:
+                return True
+            if user.op in (*MOVEMENT, p.elementwise, p.concat, p.pad) and is_known(user.result):
+                reached.append(user.result)
+    return False
+
+
+def identity_of(x: Value) -> Hashable:
+    """Equal only for equal constants. It never reads a large one, and is valid while `x` lives."""
+    data = x.data
+    assert data is not None
+    if x not in _KEYS:
+        content: Hashable
+        if data.dtype == object:
+            content = tuple(data.flat)
+        elif is_literal(x):
+            content = data.flat[:1].tobytes()
+        elif data.nbytes <= SMALL_BYTES:
+            content = hashlib.sha256(np.ascontiguousarray(data).data).hexdigest()
+        else:
+            content = (data.ctypes.data, data.strides)
+        _KEYS[x] = (x.type, data.dtype == object, content)
+    return _KEYS[x]

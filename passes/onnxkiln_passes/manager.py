@@ -1,0 +1,129 @@
+"""The order of the passes, and which run at each optimisation level."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from . import canonical, recognize, rows, scales
+from .common import merge_common_values
+from .dead import remove_dead_values
+from .fold import DECODING_RULES, folding_rule
+from .fuse import fuse
+from .hoist import hoist_invariants, hoist_weights
+from .inline import inline_attention
+from .ir.errors import IRError
+from .ir.graph import Function
+from .ir.text import print_function
+from .ir.verify import verify
+from .join import join_matmuls
+from .layout import layout_rules
+from .quantized import quantized
+from .rewrite import Rule, rewrite
+
+# One sweep reaches most fixed points. This bounds the rest, so that the time stays linear.
+_MOST_ROUNDS = 8
+
+
+def _simplify(function: Function, rules: Callable[[], Iterable[Rule]] = tuple) -> None:
+    """Apply the canonical rules and `rules`, merging equal values, until nothing changes."""
+    for _ in range(_MOST_ROUNDS):
+        every = [folding_rule(), *canonical.RULES, *DECODING_RULES, *rules()]
+        if not (rewrite(function, every) | merge_common_values(function)):
+            break
+
+
+def canonicalize(function: Function) -> None:
+    merge_common_values(function)
+    _simplify(function)
+    remove_dead_values(function)
+
+
+def recognize_composites(function: Function) -> None:
+    _simplify(function, lambda: recognize.RULES)
+
+
+def choose_layouts(function: Function) -> None:
+    _simplify(function, layout_rules)
+
+
+def fold_scales(function: Function) -> None:
+    _simplify(function, lambda: scales.RULES)
+
+
+def skip_unread_rows(function: Function) -> None:
+    _simplify(function, lambda: rows.RULES)
+
+
+def join_products(function: Function) -> None:
+    share_weights(function)
+    if join_matmuls(function):
+        _simplify(function)
+
+
+def share_weights(function: Function) -> None:
+    hoist_weights(function)
+    merge_common_values(function)
+
+
+class Pass(NamedTuple):
+    name: str
+    run: Callable[[Function], object]
+    levels: range
+
+
+LEVELS = range(4)
+PASSES = (
+    Pass("remove_dead_values", remove_dead_values, LEVELS),
+    Pass("inline_attention", inline_attention, LEVELS[:1]),
+    Pass("quantized", quantized, LEVELS[1:]),
+    Pass("canonicalize", canonicalize, LEVELS[1:]),
+    Pass("recognize_composites", recognize_composites, LEVELS[2:]),
+    Pass("choose_layouts", choose_layouts, LEVELS[2:]),
+    Pass("fold_scales", fold_scales, LEVELS[2:]),
+    Pass("skip_unread_rows", skip_unread_rows, LEVELS[3:]),
+    Pass("join_products", join_products, LEVELS[3:]),
+    Pass("hoist_invariants", hoist_invariants, LEVELS[2:]),
+    Pass("share_weights", share_weights, LEVELS[1:]),
+    Pass("fuse", fuse, LEVELS[1:]),
+)
+
+
+def run_passes(
+    function: Function,
+    *,
+    level: int,
+    dump: Path | None = None,
+    after: Callable[[str, Function], None] | None = None,
+) -> dict[str, float]:
+    """Optimise in place. Returns the seconds that each pass took.
+
+    `dump` is a folder for the IR before the first pass and after each. With it, or with
+    ONNXKILN_VERIFY_IR=1, each pass's result is verified. `after` is called after each pass.
+    """
+    verifying = dump is not None or os.environ.get("ONNXKILN_VERIFY_IR") == "1"
+
+    def inspect(position: int, name: str) -> None:
+        if dump is not None:
+            dump.mkdir(parents=True, exist_ok=True)
+            text = print_function(function, origins=True)
+            (dump / f"{position:02}_{name}.ir").write_text(text, encoding="utf-8")
+        try:
+            if verifying:
+                verify(function)
+        except IRError as error:
+            raise IRError(f"the IR is ill-formed after {name}: {error}") from error
+
+    inspect(0, "frontend")
+    seconds = {}
+    for position, step in enumerate((step for step in PASSES if level in step.levels), 1):
+        start = time.perf_counter()
+        step.run(function)
+        seconds[step.name] = time.perf_counter() - start
+        inspect(position, step.name)
+        if after:
+            after(step.name, function)
+    return seconds

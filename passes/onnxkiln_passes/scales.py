@@ -1,0 +1,74 @@
+"""Folds constant scales, such as a batch norm's, into the weights of the product before them.
+
+These rules round differently from the model, as any order of summing a product does.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .constants import is_plain_weight
+from .ir import primitives as p
+from .ir.graph import Node, Value
+from .patterns import private, remake, reshaped
+from .rewrite import node_rule, rule
+
+# Adding a larger number rounds bits away, which a model may do on purpose.
+_LARGEST_SHIFT = 2.0**12
+_LARGEST_SCALE = 2.0**40
+
+
+def _is_per_channel(x: Value, like: Value, limit: float) -> bool:
+    """Whether `x` is a vector of numbers below `limit`, along the last axis of `like`."""
+    if x.data is None or not x.dtype.is_float or x.rank > like.rank:
+        return False
+    fits = all(size == 1 for size in x.shape[:-1]) and x.count in (1, like.shape[-1])
+    return fits and bool(np.all(np.abs(x.data) < limit))
+
+
+def _product(x: Value) -> Node | None:
+    node = private(x, p.matmul, p.conv)
+    return node if node and is_plain_weight(node.operands[1]) else None
+
+
+def _biased(x: Value) -> tuple[Node, Value] | None:
+    match private(x, "add"):
+        case Node(_, [y, bias]) if product := _product(y):
+            return (product, bias) if _is_per_channel(bias, y, _LARGEST_SHIFT) else None
+    return None
+
+
+def _vector(x: Value) -> Value:
+    return reshaped(x, x.shape[-1:])
+
+
+@node_rule("mul", "div")
+def scale_weights(node: Node) -> Value | None:
+    x, factor = node.operands
+    product, bias = _biased(x) or (_product(x), None)
+    if not product or not _is_per_channel(factor, x, _LARGEST_SCALE):
+        return None
+    assert factor.data is not None
+    if node.attrs["fn"] == "div" and not np.all(np.abs(factor.data) > 1 / _LARGEST_SCALE):
+        return None
+    a, w = product.operands
+    scaled = remake(product, a, remake(node, w, _vector(factor)))
+    return scaled if bias is None else scaled + remake(node, _vector(bias), _vector(factor))
+
+
+@rule("add")
+def merge_biases(x: Value, second: Value) -> Value | None:
+    if not (found := _biased(x)) or not _is_per_channel(second, x, _LARGEST_SHIFT):
+        return None
+    return found[0].result + (_vector(found[1]) + _vector(second))
+
+
+@node_rule("add", "mul", "div")
+def channels_are_a_vector(node: Node) -> Value | None:
+    x, constant = node.operands
+    if constant.rank < 2 or x.rank == 0 or not _is_per_channel(constant, x, np.inf):
+        return None
+    return remake(node, x, _vector(constant))
+
+
+RULES = (scale_weights, merge_biases, channels_are_a_vector)
