@@ -8,8 +8,9 @@ from onnxkiln_passes.ir import ops
 from onnxkiln_passes.ir.dtypes import F32, DType
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
+from onnxkiln_passes.ir.quantization import dequantize
 
-from ...delegation import standard
+from ...delegation import standard, standard_results
 from ...registry import Site, converts
 from ..quantization import (
     dequantize_linear,
@@ -142,3 +143,18 @@ def quantized_embed_layer_normalization(
     return embed_layer_normalization(
         ids, segment_ids, words, places, segments, scale, shift, inputs[5], epsilon=epsilon
     )[:2]
+
+
+@converts("DynamicQuantizeLSTM", domain=DOMAIN)
+def dynamic_quantize_lstm(
+    x: Value, w: Value, r: Value, *inputs: Any, node: Site, **attributes: Any
+) -> tuple[Value, ...]:
+    """Only the weights are quantised: inputs and states stay float32."""
+    require(len(inputs) == 9, "it takes 12 inputs")
+
+    def weights(q: Value, *parameters: Value) -> Value:
+        per_gate = [ops.unsqueeze(each, range(each.rank, 3)) for each in parameters]
+        return dequantize(*ops.align(ops.swap_last(q), *per_gate))
+
+    operands = x, weights(w, *inputs[5:7]), weights(r, *inputs[7:]), *inputs[:5]
+    return standard_results(node, "LSTM", *operands, **attributes)
