@@ -1,4 +1,4 @@
-"""Decision trees as tables, and the walk through them: one comparison a level, with no branch."""
+"""Lays out decision trees of every kind of branch as the table of the IR's `forest`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxkiln_passes.ir import control, ops, sizes
-from onnxkiln_passes.ir.dtypes import F64, I32, I64, Array
+from onnxkiln_passes.ir import control, decision_trees, ops, sizes
+from onnxkiln_passes.ir.decision_trees import BOUND, COLUMN, LEAF, NEXT, RECORD
+from onnxkiln_passes.ir.dtypes import F64, I32, I64, U32, U64, Array
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.scalars import SCALARS, identity
-
-# Deeper trees are walked this many levels at a time, until every row is at a leaf.
-_UNROLLED_LEVELS = 16
 
 
 class Mode(IntEnum):
@@ -93,86 +91,6 @@ class Forest:
             nodes, trees = np.divmod(pairs, len(self.roots))
         require(False, "a tree has a cycle")
 
-    def depths(self) -> Array:
-        depths = np.zeros(len(self.roots), np.int64)
-        for depth, (_, trees) in enumerate(self.levels()):
-            depths[trees] = depth
-        return depths
-
-
-class Slots(NamedTuple):
-    """The roots, then two slots side by side for the children of each branch.
-
-    A walk moves from a slot to `next`, or one further if `sign * x[feature] >= threshold`.
-    A leaf's slot is its own `next`, and its threshold is NaN.
-    """
-
-    node: Array
-    next: Array
-    feature: Array
-    negated: Array
-    threshold: Array
-
-
-def lay_out(forest: Forest) -> Slots:
-    """NaN fails every comparison, so a branch that sends it to `if_true` tests the opposite."""
-    flipped = forest.nan_is_true
-    negated = np.isin(forest.mode, (Mode.BRANCH_LEQ, Mode.BRANCH_LT)) ^ flipped
-    strict = np.isin(forest.mode, (Mode.BRANCH_LT, Mode.BRANCH_GT)) ^ flipped
-    bound = np.where(negated, -forest.threshold, forest.threshold)
-    with np.errstate(all="ignore"):
-        bound = np.where(
-            strict, np.where(bound == np.inf, np.nan, np.nextafter(bound, np.inf)), bound
-        )
-    bound[flipped & np.isnan(forest.threshold)] = -np.inf
-    pairs = np.where(flipped, [forest.if_true, forest.if_false], [forest.if_false, forest.if_true])
-    node = np.concatenate([forest.roots, pairs.T.ravel()])
-    is_leaf, row = node < 0, np.where(node < 0, len(bound), node)
-    return Slots(
-        node,
-        np.where(is_leaf, np.arange(len(node)), len(forest.roots) + 2 * node),
-        np.append(forest.feature, 0)[row],
-        np.append(negated, negated.any())[row],
-        np.append(bound, bound.dtype.type(np.nan))[row],
-    )
-
-
-def walk(x: Value, slots: Slots, roots: Array, depth: int) -> Value:
-    """The slot of the leaf that each row reaches from each root: [rows, *roots.shape]."""
-    features = int(slots.feature.max(initial=0)) + 1
-    message = "the trees read {0} features, but there are {1}"
-    control.check(1 - sizes.less(x.shape[1], features), message, features, x.shape[1])
-    # One word holds a slot's sign, feature and next slot, so that a level takes three loads.
-    shift = len(slots.node).bit_length()
-    word = I32 if shift + features.bit_length() < 32 and x.dtype is not F64 else I64
-    sign, is_mixed = word.limits[0], len(set(slots.negated.tolist())) > 1
-    packed = slots.next | slots.feature << shift | np.where(slots.negated & is_mixed, sign, 0)
-    words, thresholds = ops.constant(packed, word), ops.constant(slots.threshold)
-    rows = ops.iota((x.shape[0], *[1] * roots.ndim))
-    bits = I64 if x.dtype is F64 else I32
-
-    def descend(at: Value, levels: int) -> Value:
-        for _ in range(levels):
-            fields = ops.gather(words, at)
-            value = ops.gather(x, rows, (fields >> shift) & 2 ** features.bit_length() - 1)
-            if is_mixed:
-                flip = (fields >> 8 * (word.itemsize - bits.itemsize)).astype(bits) & bits.limits[0]
-                value = (value.bitcast(bits) ^ flip).bitcast(x.dtype)
-            elif slots.negated.any():
-                value = -value
-            at = (fields & 2**shift - 1) + (value >= ops.gather(thresholds, at)).astype(word)
-        return ops.expand(at, (x.shape[0], *roots.shape))
-
-    def deeper(_: sizes.Size, at: Value) -> control.Iteration:
-        at = descend(at, _UNROLLED_LEVELS // 4)
-        inner = ops.gather(ops.constant(slots.node >= 0), at)
-        (proceed,) = ops.to_sizes(ops.reduce(inner, "max", range(inner.rank)))
-        return control.Iteration([at], proceed=proceed)
-
-    at = descend(ops.constant(roots, word), min(depth, _UNROLLED_LEVELS))
-    trips = sizes.ceil_divide(depth - _UNROLLED_LEVELS, _UNROLLED_LEVELS // 4)
-    return control.loop(trips, [at], deeper)[0] if depth > _UNROLLED_LEVELS else at
-
 
 class Votes(NamedTuple):
     """What leaves add to targets, as columns."""
@@ -182,54 +100,87 @@ class Votes(NamedTuple):
     weight: Array
 
 
+def _keys(x: Value, nan_is_high: Array) -> Value:
+    """Unsigned integers in the order of the floats, with NaN below or above them all."""
+    signed, unsigned = (I64, U64) if x.dtype is F64 else (I32, U32)
+    bits, (least, greatest) = x.bitcast(signed), signed.limits
+    ordered = ops.where(bits < 0, -(bits & greatest), bits) ^ least
+    nan = ops.constant(nan_is_high, unsigned) * (unsigned.limits[1] - 1)
+    return ops.where(x.apply("isnan", x), nan, ordered.bitcast(unsigned))
+
+
+def _bounds(threshold: Array, mode: Array) -> Array:
+    """The least key that is on the greater side of each comparison."""
+    signed = np.dtype(f"i{threshold.itemsize}")
+    limits, size = np.iinfo(signed), np.abs(threshold).view(signed)
+    bound = np.where(threshold < 0, -size, size) + np.isin(mode, (Mode.BRANCH_LEQ, Mode.BRANCH_GT))
+    never = np.where(mode <= Mode.BRANCH_LT, limits.min + 1, limits.max - 1).astype(signed)
+    return np.asarray(np.where(np.isnan(threshold), never, bound) ^ limits.min).view(
+        f"u{signed.itemsize}"
+    )
+
+
+def _lay_out(x: Value, forest: Forest, silent: int) -> tuple[Value, Value, Array]:
+    """The keys, the table and where the roots are. One more root follows: the leaf `silent`."""
+    require(np.all(forest.feature >= 0), "a feature's number is negative")
+    features = int(forest.feature.max(initial=0)) + 1
+    message = "the trees read {0} features, but there are {1}"
+    control.check(1 - sizes.less(x.shape[1], features), message, features, x.shape[1])
+    true_is_low = forest.mode <= Mode.BRANCH_LT
+    # A feature has two columns of keys if its branches send NaN both ways.
+    columns, column = np.unique(
+        forest.feature * 2 + (forest.nan_is_true ^ true_is_low), return_inverse=True
+    )
+    columns = columns if len(columns) else np.zeros(1, np.int64)
+    every = np.array_equal(columns // 2, range(features))
+    used = (
+        ops.narrow(x, 1, 0, features)
+        if every
+        else ops.gather(x, ops.constant(columns // 2), axis=1)
+    )
+    keys = _keys(used, columns % 2)
+
+    children = [forest.if_true, forest.if_false]
+    roots = np.append(forest.roots, [~silent] * (2 - len(forest.roots) % 2))
+    node = np.append(np.where(true_is_low, children, children[::-1]).T, roots).reshape(-1, 2)
+    position = np.arange(len(node))[:, None] * RECORD + [0, 1]
+    is_leaf, row = node < 0, np.maximum(node, -1)
+    table = np.zeros(len(node) * RECORD, keys.dtype.storage)
+    bound = _bounds(forest.threshold, forest.mode)
+    table[position + NEXT] = np.where(is_leaf, position, node * RECORD)
+    table[position + COLUMN] = np.append(column, 0)[row]
+    table[position + BOUND] = np.append(bound, np.array(keys.dtype.limits[1], bound.dtype))[row]
+    table[position + LEAF] = np.where(is_leaf, ~node, 0)
+    return keys, ops.constant(table), position[len(forest.mode) :].ravel()
+
+
 def predict(x: Value, forest: Forest, votes: Votes, targets: int, combine: str) -> Value:
     """[rows, targets]: the add, min or max of the votes of the leaves that each row reaches."""
     require(np.all((votes.target >= 0) & (votes.target < targets)), "a target is out of range")
-    neutral = identity(combine, x.dtype)
-    ufunc: Any = SCALARS[combine].numpy
-    tree_targets = _only_targets(forest, votes)
-    # The last root is a leaf with no vote, which evens out the numbers of trees.
-    silent = (
-        int(
-            max(
-                ~forest.roots.min(initial=-1),
-                ~forest.if_true.min(initial=-1),
-                ~forest.if_false.min(initial=-1),
-                votes.leaf.max(initial=0),
-            )
-        )
-        + 1
-    )
-    forest.roots = np.append(forest.roots, ~silent)
-    slots, depth = lay_out(forest), int(forest.depths().max())
-    leaf_at = np.where(slots.node < 0, ~slots.node, silent)
-    if tree_targets is None:
-        table = np.full((silent + 1, targets), neutral, x.dtype.storage)
-        ufunc.at(table, (votes.leaf, votes.target), votes.weight)
-        reached = walk(x, slots, np.arange(len(forest.roots) - 1), depth)
-        leaves = ops.gather(ops.constant(leaf_at, I32), reached)
-        weights = ops.swap_last(ops.gather(ops.constant(table), leaves))
-    else:
-        table = np.full(silent + 1, neutral, x.dtype.storage)
-        ufunc.at(table, votes.leaf, votes.weight)
-        groups = [np.flatnonzero(tree_targets == target) for target in range(targets)]
-        roots = np.full((targets, max(1, *map(len, groups))), len(forest.roots) - 1)
-        for row, group in zip(roots, groups):
-            row[: len(group)] = group
-        weights = ops.gather(ops.constant(table[leaf_at]), walk(x, slots, roots, depth))
-    total = ops.squeeze(ops.reduce(weights, combine, [2]), [2])
-    return total if combine == "add" else ops.where(ops.equal(total, neutral), 0, total)
-
-
-def _only_targets(forest: Forest, votes: Votes) -> Array | None:
-    """The one target that each tree votes for, if none votes for several."""
-    nodes, trees = map(np.concatenate, zip(*forest.levels()))
+    levels = list(forest.levels())
+    nodes, trees = map(np.concatenate, zip(*levels))
     leaves, trees = ~nodes[nodes < 0], trees[nodes < 0]
-    count = max(leaves.max(), votes.leaf.max(initial=0)) + 1
+    silent = int(max(leaves.max(), votes.leaf.max(initial=0))) + 1  # A leaf with no vote.
+    keys, table, roots = _lay_out(x, forest, silent)
+
+    # Boosted trees each vote for one target, and are grouped by it. Other trees are one group.
     extremes = []
-    for ufunc, start in ((np.minimum, np.iinfo(np.int64).max), (np.maximum, -1)):
-        of_leaf, of_tree = np.full(count, start), np.full(len(forest.roots), start)
-        ufunc.at(of_leaf, votes.leaf, votes.target)
-        ufunc.at(of_tree, trees, of_leaf[leaves])
+    for extreme, start in ((np.minimum, targets), (np.maximum, -1)):
+        of_leaf, of_tree = np.full(silent, start), np.full(len(forest.roots), start)
+        extreme.at(of_leaf, votes.leaf, votes.target)
+        extreme.at(of_tree, trees, of_leaf[leaves])
         extremes.append(of_tree)
-    return None if np.any(extremes[0] < extremes[1]) else extremes[1]
+    width = targets if np.any(extremes[0] < extremes[1]) else 1
+    groups = [np.flatnonzero(extremes[1] // width == k) for k in range(targets // width)]
+    members = np.full((len(groups), max(1, *map(len, groups))), len(forest.roots))
+    for row, group in zip(members, groups):
+        row[: len(group)] = group
+
+    neutral = identity(combine, x.dtype)
+    weights = np.full((silent + 1, width), neutral, x.dtype.storage)
+    ufunc: Any = SCALARS[combine].numpy
+    ufunc.at(weights, (votes.leaf, votes.target % width), votes.weight)
+    operands = keys, table, ops.constant(roots[members], table.dtype), ops.constant(weights)
+    total = decision_trees.forest(*operands, depth=len(levels) - 1, combine=combine)
+    total = ops.reshape(total, (x.shape[0], targets))
+    return total if combine == "add" else ops.where(ops.equal(total, neutral), 0, total)

@@ -42,9 +42,8 @@ def _aggregate(x: Value, forest: Forest, votes: Votes, targets: int, function: s
     require(function in _AGGREGATES, f"there is no aggregate_function {function!r}")
     require(len(forest.roots) and targets > 0, "it has no trees or no targets")
     require(len(votes.weight) == len(votes.leaf), "the weights and the leaves differ in number")
-    trees = len(forest.roots)
     total = predict(x, forest, votes, targets, _AGGREGATES[function])
-    return total / trees if function == "AVERAGE" else total
+    return total / len(forest.roots) if function == "AVERAGE" else total
 
 
 def _read_by_ids(x: Value, attributes: Mapping[str, Any], prefix: str) -> tuple[Forest, Votes]:
