@@ -36,7 +36,10 @@ def draw(race: dict[str, Any]) -> str:
     rows.sort(key=lambda row: -min(row[1].values()))
     rows += [(model["name"], {}) for model in race["models"] if model["failure"]]
     most = math.ceil(max(ratio for _, ratios in rows for ratio in ratios.values()))
-    at = lambda ratio: LEFT + (RIGHT - LEFT) * ratio / most
+
+    def at(ratio: float) -> float:
+        return LEFT + (RIGHT - LEFT) * ratio / most
+
     bottom = TOP + ROW * len(rows)
     setup = f"{race['cpu']}, {race['threads']} threads, default options; longer is faster"
     parts = [

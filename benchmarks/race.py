@@ -147,6 +147,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_arguments()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed engine starts from bytecode.
     say = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
     engines = [OURS, *args.against]
     versions = {engine: version(engine) for engine in engines}

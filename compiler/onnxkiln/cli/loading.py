@@ -26,6 +26,13 @@ def refuse_compile_options(model: Path, keywords: dict[str, Any]) -> None:
         raise InvalidArgument(f"{model} is already compiled, so {flags} can have no effect")
 
 
+def refuse_overwriting(model: Path, run: RunFlags, *destinations: Path | None) -> None:
+    sources = {Path(source).resolve() for source in (model, *(run.inputs or ()))}
+    for path in filter(None, destinations):
+        if path.resolve() in sources:
+            raise InvalidArgument(f"Cannot write {path}: this command reads it")
+
+
 def open_session(
     model: Path, flags: CompileFlags, run: RunFlags, output: Output, save_as: Path | None = None
 ) -> InferenceSession:

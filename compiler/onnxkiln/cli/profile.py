@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags, Seconds
-from onnxkiln.cli.loading import feeds_for, open_session
+from onnxkiln.cli.loading import feeds_for, open_session, refuse_overwriting
 from onnxkiln.cli.output import Output, abridged, counted, duration, table
 from onnxkiln_runtime import cpu
 from onnxkiln_runtime.atomic_file import atomic_file
@@ -37,6 +37,7 @@ def profile(
     from onnxkiln.profile.page import render_page
     from onnxkiln_runtime.profiling import chrome_trace
 
+    refuse_overwriting(model, running, html, trace)
     session = open_session(model, flags, running, output)
     threads = running.threads or cpu.usable_cores()
     with feeds_for(session.manifest.inputs, flags, running) as feeds:
@@ -66,7 +67,7 @@ def profile(
 
 def _by_kernel(taken: "Profile", top: int) -> list[str]:
     slowest = sorted(taken.kernels, key=lambda kernel: -kernel.seconds)[:top]
-    rows = [("Step", *_COSTS, "Schedule", "Operators", "First node")]
+    rows: list[tuple[str, ...]] = [("Step", *_COSTS, "Schedule", "Operators", "First node")]
     for kernel in slowest or taken.kernels:
         operators = abridged(list(dict.fromkeys(kernel.op_types)), 4)
         origin = kernel.schedule, operators, (kernel.nodes or [kernel.name])[0]

@@ -6,7 +6,7 @@ import numpy as np
 from typer import Option
 
 from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags
-from onnxkiln.cli.loading import feeds_for, open_session
+from onnxkiln.cli.loading import feeds_for, open_session, refuse_overwriting
 from onnxkiln.cli.output import Output, duration, table
 from onnxkiln.feeds.files import flatten, write_npz
 from onnxkiln_runtime.element_types import name_of
@@ -24,6 +24,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a model once, and show or save its outputs."""
+    refuse_overwriting(model, running, outputs)
     session = open_session(model, flags, running, output)
     with feeds_for(session.manifest.inputs, flags, running) as feeds:
         start = time.perf_counter()

@@ -55,8 +55,8 @@ def read_feeds(sources: Sequence[str], ports: Sequence[Port]) -> dict[str, Any]:
             name = name or source.partition("=")[0]
             add_file(Path(source[len(name) + 1 :]).expanduser(), name)
         elif path.suffix == ".npz":
-            with _reading(path), open(path, "rb") as file:
-                arrays = dict(np.lib.npyio.NpzFile(file))
+            with _reading(path), open(path, "rb") as stream:
+                arrays = dict(np.lib.npyio.NpzFile(stream))
             for name, array in arrays.items():
                 add(path, name, array)
         else:

@@ -75,7 +75,7 @@ class Runner:
         """Seconds to import the engine, load the model and get a first result."""
         start = time.perf_counter()
         self.model = ENGINES[self.engine](path, self.threads)
-        self.model(feeds)
+        self.feed(feeds)
         return time.perf_counter() - start
 
     def feed(self, feeds: dict[str, Any]) -> Sequence[Any]:
@@ -100,10 +100,11 @@ class Runner:
 
 
 def serve(runner: Runner) -> None:
-    with os.fdopen(os.dup(1), "wb") as replies:
+    with open(0, "rb") as requests, open(os.dup(1), "wb") as replies:
         os.dup2(2, 1)  # What an engine prints must not corrupt the replies.
-        while sys.stdin.buffer.peek():
-            method, arguments = pickle.load(sys.stdin.buffer)
+        while requests.peek():
+            method, arguments = pickle.load(requests)
+            reply: tuple[str | None, Any]
             try:
                 reply = None, getattr(runner, method)(*arguments)
             except Exception as error:

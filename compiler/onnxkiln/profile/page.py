@@ -9,6 +9,10 @@ from onnxkiln.profile.kernels import Profile
 from onnxkiln.profile.layout import place
 
 
+def _read(suffix: str) -> str:
+    return Path(__file__).with_suffix(suffix).read_text("utf-8")
+
+
 def render_page(title: str, headline: str, profile: Profile) -> str:
     places = place({kernel.index: kernel.after for kernel in profile.kernels})
     data = {
@@ -17,9 +21,8 @@ def render_page(title: str, headline: str, profile: Profile) -> str:
         "peak": profile.peak._asdict() if profile.peak else None,
         "kernels": [asdict(kernel) | {"place": places[kernel.index]} for kernel in profile.kernels],
     }
-    read = lambda suffix: Path(__file__).with_suffix(suffix).read_text("utf-8")
-    return Template(read(".html")).substitute(
-        style=read(".css"),
-        script=read(".js"),
+    return Template(_read(".html")).substitute(
+        style=_read(".css"),
+        script=_read(".js"),
         data=json.dumps(data).replace("<", "\\u003c"),  # So that no name can end the element.
     )

@@ -1,0 +1,1 @@
+"""Facts about a model or an artifact, as plain data."""

@@ -1,0 +1,31 @@
+"""What an artifact says about itself."""
+
+from collections import Counter
+from typing import Any
+
+from onnxkiln_runtime import NodeArg
+from onnxkiln_runtime.artifact import Artifact
+from onnxkiln_runtime.manifest import Port
+
+
+def describe_artifact(artifact: Artifact) -> dict[str, Any]:
+    manifest = artifact.manifest
+    kinds = Counter(op_type for step in manifest.steps for op_type in set(step.op_types))
+    return {
+        "inputs": [_describe_port(port) for port in manifest.inputs],
+        "outputs": [_describe_port(port) for port in manifest.outputs],
+        "metadata": manifest.metadata,
+        "kernel_operators": dict(sorted(kinds.items(), key=lambda kind: (-kind[1], kind[0]))),
+        "kernels": manifest.steps,
+        "memory": {
+            "file": len(artifact.content),
+            "weights": len(artifact.weights),
+            "code": len(artifact.code),
+        },
+        "target": manifest.target,
+        "options": manifest.options,
+    }
+
+
+def _describe_port(port: Port) -> dict[str, Any]:
+    return {**vars(NodeArg(port)), "has_default": bool(port.default)}

@@ -1,0 +1,124 @@
+"""Compares one model with the reference, and explains a difference."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from onnx import TensorProto
+
+from onnxkiln import driver
+from onnxkiln.feeds.files import write_npz
+from onnxkiln.measure.difference import relative_error
+from onnxkiln.options import CompileOptions
+from onnxkiln.verify.blame import guilty_stage
+from onnxkiln.verify.parts import Whole
+from onnxkiln.verify.reference import run_reference
+from onnxkiln.verify.search import Search
+from onnxkiln_runtime import InferenceSession, SessionOptions
+from onnxkiln_runtime.errors import Fail
+
+FLOAT32_TOLERANCE, HALF_TOLERANCE, QUANTISED_TOLERANCE = 1e-4, 1e-2, 1e-1
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_QUANTISING = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
+
+
+@dataclass(frozen=True)
+class Divergence:
+    node: str
+    op_type: str
+    tensor: str
+    stage: str | None  # "frontend", a pass, or "code generation". None if it is not known.
+    error: float  # Of the small model.
+    model: Path
+    inputs: Path
+    nodes: int  # In the small model.
+
+
+class Verifier:
+    def __init__(
+        self,
+        model: Path,
+        keywords: Mapping[str, Any],
+        threads: int,
+        tolerance: float | None,
+        scratch: Path,
+    ) -> None:
+        self._model, self._threads, self._scratch = model, threads, scratch
+        self._keywords = keywords
+        self.session = self._compile(model, keywords)
+        self.tolerance = self._usual_tolerance() if tolerance is None else tolerance
+
+    def errors(self, feeds: dict[str, Any]) -> dict[str, float]:
+        """The relative error of each output."""
+        names = [port.name for port in self.session.manifest.outputs]
+        actual, model = self.session.run(None, feeds), self._model
+        if self._keywords.get("keep"):
+            model = self._scratch / "kept.onnx"
+            feeds = self._whole.save_part(model, names, feeds)
+        return dict(zip(names, map(relative_error, actual, run_reference(model, feeds))))
+
+    def explain(
+        self, wrong: str, feeds: dict[str, Any], folder: Path, progress: Callable[[str], None]
+    ) -> Divergence | None:
+        """Writes a small model that shows the fault. None if no node makes the output `wrong`."""
+        if wrong not in self._whole.makers:
+            return None
+        # Parts already have the fixed sizes, and their own outputs.
+        keywords = {k: v for k, v in self._keywords.items() if k not in ("dims", "keep", "dump_ir")}
+
+        def differs(part: Path, values: dict[str, Any]) -> bool:
+            expected = run_reference(part, values)
+            return self._is_far(self._compile(part, keywords).run(None, values), expected)
+
+        search = Search(self._whole, feeds, differs, self._scratch / "part.onnx")
+        progress("Finding the node")
+        tensor = search.first_wrong_tensor(wrong)
+        progress("Shrinking the model")
+        values = search.smallest_values(tensor)
+        model, inputs = folder / "model.onnx", folder / "inputs.npz"
+        needed = self._whole.save_part(search.scratch, [tensor], values)
+        expected = run_reference(search.scratch, needed)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._whole.save_part(model, [tensor], values, expected)
+        except OSError as error:
+            raise Fail(f"Cannot write {model}: {error.strerror}") from error
+        write_npz(inputs, needed)
+        progress("Finding the pass")
+        session = self._compile(model, keywords)
+        error_left = relative_error(session.run(None, needed), expected)
+        stage = None
+        if error_left > self.tolerance:
+            are_wrong = lambda outputs: self._is_far(outputs, expected)
+            stage = guilty_stage(
+                model, CompileOptions(**keywords), session.manifest, needed, are_wrong
+            )
+        node, count = self._whole.makers[tensor], len(self._whole.needed_for([tensor], values))
+        return Divergence(node.name, node.op_type, tensor, stage, error_left, model, inputs, count)
+
+    @cached_property
+    def _whole(self) -> Whole:
+        return Whole(self._model, self._keywords.get("dims", {}), self._keywords.get("keep", ()))
+
+    def _is_far(self, actual: list[Any], expected: list[Any]) -> bool:
+        return relative_error(actual, expected) > self.tolerance
+
+    def _compile(self, model: Path, keywords: Mapping[str, Any]) -> InferenceSession:
+        """Not through the cache of artifacts, which the many trials would fill."""
+        options = SessionOptions()
+        options.intra_op_num_threads = self._threads
+        return InferenceSession(
+            driver.compile(model, self._scratch / "trial.kiln", **keywords).path, options
+        )
+
+    def _usual_tolerance(self) -> float:
+        """Each rounding to a narrow type can amplify an earlier, harmless difference."""
+        nodes, graph = list(self._whole.graph.walk()), self._whole.proto.graph
+        if any(node.op_type.startswith(_QUANTISING) for node in nodes):
+            return QUANTISED_TOLERANCE
+        types = {tensor.data_type for tensor in graph.initializer}
+        types |= {info.type.tensor_type.elem_type for info in graph.input}
+        types |= {node.attributes["to"].value for node in nodes if node.op_type == "Cast"}
+        return FLOAT32_TOLERANCE if types.isdisjoint(_HALVES) else HALF_TOLERANCE
