@@ -128,7 +128,8 @@ int32_t kiln_launch(context *c, int64_t step, int64_t kernel, int64_t *args, int
         status = run_tasks(c, j, cycles, c->scratch.data);
     }
     if (c->profile) record(c, step, start, args[-2], args[-1]);
-    return status ? fail(c, status, step, 0, 0) : 0;
+    /* TVM's functions return only 0 or -1, so a kernel leaves its reason before its arguments. */
+    return status ? fail(c, status < 0 ? args[-3] : status, step, 0, 0) : 0;
 }
 
 int32_t kiln_callback(context *c, int64_t step, int64_t *args) {

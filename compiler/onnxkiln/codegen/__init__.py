@@ -1,0 +1,1 @@
+"""Code generation: the only part of onnxkiln that imports TVM."""

@@ -1,0 +1,103 @@
+"""float32 functions as arithmetic that vectorises, each within a few units in the last place.
+
+The coefficients are minimax fits of the relative error.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from onnxkiln_passes.ir.dtypes import F32, I32, U32
+from onnxkiln_passes.ir.expr import Expr, apply, const
+
+_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
+_ROUNDER = 1.5 * 2**23 + 127  # Adding it leaves an integer, biased as an exponent, in the low bits.
+_EXPM1 = (0.499999934, 0.166665205, 0.0416683899, 0.00836873581, 0.00138145599)
+_ERF_ABOVE = (1.12837914, 0.189720175, 0.0514987244, 0.00358118169, 0.000230382471)
+_ERF_BELOW = (
+    1,
+    0.501467556,
+    0.1128001780,
+    0.0144267227,
+    0.00105382606,
+    2.31595656e-5,
+    -1.1220992e-7,
+)
+_ERF_IS_ONE = 3.92
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = const(coefficients[-1], F32)
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + coefficient
+    return result
+
+
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    return apply("min", apply("max", x, low), high)
+
+
+def _split_exp(x: Expr) -> tuple[Expr, Expr]:
+    """`n + 127` (in the low bits) and `f`, such that `exp(x) == 2**n * (1 + f)`."""
+    biased = x * (1 / math.log(2)) + _ROUNDER
+    n = biased - _ROUNDER
+    r = n * -_LN2_LOW + (n * -_LN2_HIGH + x)
+    return biased.bitcast(U32), (r * r) * _polynomial(r, _EXPM1) + r
+
+
+def _power_of_two(biased: Expr) -> Expr:
+    return (biased << 23).bitcast(F32)
+
+
+def exp(x: Expr) -> Expr:
+    biased, fraction = _split_exp(_clamp(x, -104, 89))
+    # Two factors reach the subnormal and the largest results. Only the low nine bits count.
+    doubled = biased + 127
+    first = doubled >> 1
+    scale = _power_of_two(first)
+    return (fraction * scale + scale) * _power_of_two(doubled - first)
+
+
+def exp_flushed(x: Expr) -> Expr:
+    """For `x` up to 88.3. Results too small to be normal numbers are zero."""
+    biased, fraction = _split_exp(apply("max", x, -88))
+    scale = _power_of_two(biased)
+    return fraction * scale + scale
+
+
+def sigmoid(x: Expr) -> Expr:
+    biased, fraction = _split_exp(_clamp(-x, -30, 88.7))
+    return 1 / ((fraction + 1) * _power_of_two(biased) + 1)
+
+
+def tanh(x: Expr) -> Expr:
+    biased, fraction = _split_exp(_clamp(x + x, -20, 20))
+    scale = _power_of_two(biased)
+    expm1 = fraction * scale + (scale - 1)
+    return expm1 / (expm1 + 2)
+
+
+def erf(x: Expr) -> Expr:
+    x = _clamp(x, -_ERF_IS_ONE, _ERF_IS_ONE)
+    square = x * x
+    return x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
+
+
+def log(x: Expr) -> Expr:
+    subnormal = x < 2.0**-126
+    root_half = const(math.sqrt(0.5), F32).bitcast(I32)
+    bits = apply("select", subnormal, x * 2.0**23, x).bitcast(I32) - root_half
+    n = (bits >> 23).astype(F32) - apply("select", subnormal, const(23, F32), 0)
+    f = ((bits & 0x7FFFFF) + root_half).bitcast(F32) - 1
+    s = f / (f + 2)
+    # log(1 + f) is 2 * atanh(s), and 2 * s is f - s * f.
+    series = (s * s) * _polynomial(s * s, (2 / 3, 2 / 5, 2 / 7, 2 / 9))
+    finite = n * _LN2_HIGH + (n * _LN2_LOW + (s * (series - f) + f))
+    special = apply("select", apply("equal", x, 0), -math.inf, apply("select", x < 0, math.nan, x))
+    return apply("select", (x > 0) & (x < math.inf), finite, special)
+
+
+APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
+    function.__name__: function for function in (exp, sigmoid, tanh, erf, log)
+}

@@ -1,0 +1,133 @@
+"""A fused node as a schedule sees it: formulas to load through, and a hook to store through."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+from onnxkiln_passes.fuse import POINTWISE, extract, is_anchor
+from onnxkiln_passes.ir import primitives, sizes
+from onnxkiln_passes.ir.control import FUSED
+from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load
+from onnxkiln_passes.ir.graph import Block, Function, Node, Type, Value
+from onnxkiln_passes.ir.op import FormulaOp, compose
+from onnxkiln_passes.ir.sizes import Shape, Symbol
+from onnxkiln_passes.ir.term import substitute, walk
+from onnxkiln_passes.ir.text import print_function
+
+
+def flat(buffer: Buffer, shape: Shape) -> Formula:
+    """A one-axis buffer read as a tensor. With one axis, split indices join up again."""
+    return Formula(buffer.dtype, shape, lambda index: buffer[sizes.ravel(index, shape)])
+
+
+class Kernel:
+    """Its symbols are renamed in order of appearance, so that like layers are one kernel."""
+
+    def __init__(self, node: Node) -> None:
+        region, self.arguments = (
+            (node.regions[0], node.operands) if node.op is FUSED else extract([node])
+        )
+        found = (term for part in _sized_parts(region) for term in walk(part))
+        self.outer_symbols = list(dict.fromkeys(t for t in found if isinstance(t, Symbol)))
+        self.symbols = [Symbol(f"n{i}", s.signed) for i, s in enumerate(self.outer_symbols)]
+        self.body = _renamed(region, {a: b.size for a, b in zip(self.outer_symbols, self.symbols)})
+        self.constants = {p for p, x in zip(self.body.params, self.arguments) if x.data is not None}
+        flags = "".join("c" if param in self.constants else "v" for param in self.body.params)
+        self.text = f"{flags}\n{print_function(Function(self.body))}"
+
+    @property
+    def result(self) -> Value:
+        return self.body.results[0]
+
+    @cached_property
+    def inputs(self) -> dict[Value, Buffer]:
+        return {x: Buffer(f"in{i}", x.dtype, (x.count,)) for i, x in enumerate(self.body.params)}
+
+    @cached_property
+    def output(self) -> Buffer:
+        return Buffer("out", self.result.dtype, (self.result.count,), mutable=True)
+
+    @cached_property
+    def formulas(self) -> dict[Value, Formula]:
+        return compose(self.body, {x: flat(buffer, x.shape) for x, buffer in self.inputs.items()})
+
+    @cached_property
+    def anchors(self) -> list[Node]:
+        return [node for node in self.body.nodes if is_anchor(node)]
+
+    def operands(self, node: Node) -> list[Formula]:
+        return [self.formulas[x] for x in node.operands]
+
+    def is_constant(self, value: Value) -> bool:
+        """Whether `value` is known when compiling."""
+        if value.producer is None:
+            return value in self.constants or (
+                value.data is not None and value.data.dtype != object
+            )
+        return isinstance(value.count, int) and all(map(self.is_constant, value.producer.operands))
+
+    def follow(self, anchor: Node, index: Shape, value: Expr, until: Value) -> tuple[Shape, Expr]:
+        """Where an element of an anchor's result ends up in `until`, and what it has become."""
+        known = {anchor.result: (index, value)}
+        for node in self.body.nodes:
+            if until in known:
+                break
+            source = next((x for x in node.operands if x in known), None)
+            if source is None:
+                continue
+            index = _forward(node, source, known[source][0])
+            operands = [
+                Formula(x.dtype, x.shape, lambda _, x=x: known[x][1])
+                if x in known
+                else self.formulas[x]  # type: ignore[misc]
+                for x in node.operands
+            ]
+            assert isinstance(node.op, FormulaOp)
+            known[node.result] = index, node.op.formula(operands, node.attrs).element(index)
+        return known[until]
+
+    def finish(self, index: Shape, value: Expr) -> tuple[Load, Expr]:
+        """The store hook: the place and the value to store for an element of the last anchor."""
+        index, value = self.follow(self.anchors[-1], index, value, self.result)
+        return self.output[sizes.ravel(index, self.result.shape)], value
+
+
+def _forward(node: Node, source: Value, index: Shape) -> Shape:
+    if node.op is primitives.transpose:
+        return primitives.take(index, node.attrs["perm"])
+    if node.op is primitives.reshape:
+        return sizes.unravel(sizes.ravel(index, source.shape), node.result.shape)
+    assert node.op in (*POINTWISE, primitives.relabel)
+    return (0,) * (node.result.rank - source.rank) + index
+
+
+def _sized_parts(region: Block) -> Iterator[object]:
+    for node in region.nodes:
+        for x in node.operands:
+            yield x.shape
+            if x.data is not None and x.data.dtype == object:
+                yield tuple(x.data.flat)
+        yield (*node.attrs.values(), node.result.shape)
+
+
+def _renamed(region: Block, names: Mapping[Symbol, sizes.Size]) -> Block:
+    def retyped(x: Value) -> Type:
+        return Type(x.dtype, substitute(x.shape, names))
+
+    def literal(x: Value) -> Value:
+        data = x.data
+        if data is not None and data.dtype == object:
+            data = data.copy()
+            data.flat = substitute(tuple(data.flat), names)
+        return Value(retyped(x), data=data)
+
+    block = Block([Value(retyped(x)) for x in region.params])
+    copies = dict(zip(region.params, block.params))
+    for node in region.nodes:
+        operands = [copies.get(x) or literal(x) for x in node.operands]
+        attrs = {key: substitute(item, names) for key, item in node.attrs.items()}
+        block.nodes.append(Node(node.op, operands, attrs, [retyped(node.result)]))
+        copies[node.result] = block.nodes[-1].result
+    block.use([copies[region.results[0]]])
+    return block

@@ -1,0 +1,100 @@
+"""Vectors in formulas, and how well a formula's memory accesses vectorise."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.expr import Expr, Load, Reduce
+from onnxkiln_passes.ir.sizes import Counter, Quotient, Size
+from onnxkiln_passes.ir.term import Term, free_symbols, substitute, walk
+
+# What the schedules take a size to be, to choose between plans, when only a run knows it.
+TYPICAL_SIZE = 64
+
+
+class Lane(Counter):
+    """The position within a vector."""
+
+    @property
+    def width(self) -> int:
+        assert isinstance(self.extent, int)
+        return self.extent
+
+
+class Register(Expr):
+    """A value that was computed earlier: every lane of it, or the one at a fixed position."""
+
+    __match_args__ = ("name", "dtype", "position")
+    name: str
+    position: Size
+
+    @property
+    def whole(self) -> Term:
+        return Register(self.name, self.dtype, None)
+
+
+def lanes_in(width: int) -> Size:
+    return Lane("lane", width).size if width > 1 else 0
+
+
+def lane_of(term: Term | int) -> Lane | None:
+    free = () if isinstance(term, int) else term.free
+    return next((symbol for symbol in free if isinstance(symbol, Lane)), None)
+
+
+def guess(size: Size) -> int:
+    value = substitute(size, dict.fromkeys(free_symbols(size), TYPICAL_SIZE))
+    assert isinstance(value, int)
+    return max(value, 0)
+
+
+def counters_in(index: Sequence[Size]) -> list[Counter]:
+    return [symbol for size in index if isinstance(symbol := sizes.as_symbol(size), Counter)]
+
+
+def loads_in(part: Any) -> Iterator[Load]:
+    return (term for term in walk(part) if isinstance(term, Load))
+
+
+def is_dense(load: Load, counter: Counter) -> bool:
+    """Whether neighbouring values of `counter` read neighbouring elements, at least in runs."""
+    if (stride := sizes.stride_of(load.address, counter)) is not None:
+        return stride in (0, 1)
+    run, lane = Counter("run", counter.extent // 4), Counter("offset", 4)
+    address = substitute(load.address, {counter: 4 * run.size + lane.size})
+    return sizes.stride_of(address, lane) in (0, 1)
+
+
+def coalesce(counters: Sequence[Counter], part: Any) -> tuple[list[Counter], Any]:
+    """Join neighbouring counters that `part` only uses together, as one longer counter."""
+    joined = list(counters[-1:])
+    for outer in reversed(counters[:-1]):
+        inner = joined[0]
+        both = Counter(f"{outer.name}+", outer.extent * inner.extent)
+        first = both.size // (inner.extent or 1)
+        merged = substitute(part, {outer: first, inner: both.size - first * inner.extent})
+        if any(isinstance(t, Quotient) and both in t.free for t in walk(merged)):
+            joined.insert(0, outer)
+        else:
+            joined[0], part = both, merged
+    return joined, part
+
+
+def cost(part: Any) -> Size:
+    """Roughly how many operations one element takes."""
+    total: Size = 0
+    for term in walk(part, lambda term: isinstance(term, Expr) and not isinstance(term, Reduce)):
+        if isinstance(term, Reduce):
+            total += sizes.product(term.extents) * cost(term.body)
+        elif isinstance(term, Expr):
+            total += _COSTS.get(getattr(term, "name", ""), 1)
+    return total
+
+
+_COSTS = {
+    **dict.fromkeys(("div", "sqrt"), 6),
+    **dict.fromkeys(("exp", "sigmoid", "tanh", "erf", "log"), 20),
+    **dict.fromkeys(("pow", "sin", "cos", "tan", "rem", "log1p", "expm1"), 200),
+}

@@ -1,0 +1,117 @@
+"""A plan as native functions: one for each stage, and a launcher that the host calls.
+
+    int32 NAME(context, step, first_stage, record)
+    int32 NAME_K(record, begin, end, scratch)
+
+The record is an int64 array: the addresses of `Plan.arguments`, the kernel's sizes, then room for
+what the launcher adds: the number of threads and the temporaries' addresses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.dtypes import F64, I64
+from onnxkiln_passes.ir.expr import Buffer, Expr, apply, const
+from onnxkiln_passes.ir.sizes import Size, Symbol
+
+from . import tir
+from .emitter import Emitter
+from .plan import THREADS, Plan, Stage, byte_size
+from .tir import Tir
+
+ALIGNMENT = 64
+HEADER = 3  # Before a record stand why a stage failed, and its operations and bytes.
+
+
+def record_length(plan: Plan) -> int:
+    return len(plan.arguments()) + len(plan.kernel.symbols) + 1 + len(plan.temporaries)
+
+
+def checked_bytes(buffer: Buffer) -> Expr:
+    """The size of a buffer, or -1 if that overflows."""
+    exact = byte_size(buffer)
+    low, high = sizes.interval(exact)
+    if low >= 0 and high < 2**62:
+        return const(exact, I64)
+    estimate = const(buffer.dtype.itemsize, F64)
+    for size in buffer.shape:
+        estimate = estimate * const(size, F64)
+    return apply("select", abs(estimate) < 2.0**61, const(exact, I64), -1)
+
+
+def functions(name: str, plan: Plan) -> list[Tir]:
+    stages = [_stage(f"{name}_{k}", plan, stage) for k, stage in enumerate(plan.stages)]
+    return [_launcher(name, plan), *stages]
+
+
+def _symbols(plan: Plan) -> list[Symbol]:
+    return [*plan.kernel.symbols, *THREADS.free]
+
+
+def _offsets(buffers: Sequence[Buffer]) -> list[Size]:
+    offsets: list[Size] = [0]
+    for buffer in buffers:
+        offsets.append(offsets[-1] + sizes.ceil_divide(byte_size(buffer), ALIGNMENT) * ALIGNMENT)
+    return offsets
+
+
+def _launcher(name: str, plan: Plan) -> Tir:
+    e = Emitter(tir.FunctionBuilder(name, 4), plan.target)
+    context, step, first_stage, address = e.function.parameters
+    record = e.function.array_at(address, "int64")
+
+    def put(position: int, value: Tir) -> None:
+        e.function.emit(tirx.BufferStore(record, value, [tir.integer(position)]))
+
+    start, symbols = len(plan.arguments()), _symbols(plan)
+    put(start + len(symbols) - 1, tir.call("int64", "kiln_threads", context))
+    for position, symbol in enumerate(symbols, start):
+        e.define(symbol, e.function.bind(tirx.BufferLoad(record, [tir.integer(position)])))
+
+    def launch() -> None:
+        held = [
+            e.function.allocate("kiln_alloc", context, e.lower(checked_bytes(b)))
+            for b in plan.temporaries
+        ]
+        for position, memory in enumerate(held, start + len(symbols)):
+            put(position, memory)
+        for k, stage in enumerate(plan.stages):
+            last = stage is plan.stages[-1]
+            put(-2, e.lower(stage.flops))
+            put(-1, e.lower(sizes.total(map(byte_size, plan.arguments())) if last else 0))
+            counts = map(e.lower, (stage.tasks, stage.cycles, _offsets(stage.scratch)[-1]))
+            number = tirx.Add(first_stage, tir.integer(k))
+            e.function.call_checked("kiln_launch", context, step, number, address, *counts)
+        for memory in held:
+            e.function.call("kiln_free", context, memory)
+
+    # Schedules may then count on every size of the result being positive.
+    e.choose([size - 1 for size in plan.kernel.result.shape], launch)
+    return e.function.finish()
+
+
+def _stage(name: str, plan: Plan, stage: Stage) -> Tir:
+    code = tir.FunctionBuilder(name, 4)
+    address, begin, end, scratch = code.parameters
+    record = code.array_at(address, "int64")
+    e = Emitter(code, plan.target, record)
+    entries: list[Buffer | Symbol] = [*plan.arguments(), *_symbols(plan), *plan.temporaries]
+    values = {
+        entry: e.function.bind(tirx.BufferLoad(record, [tir.integer(position)]))
+        for position, entry in enumerate(entries)
+    }
+    for entry, value in (values | {a: values[b] for a, b in plan.aliases.items()}).items():
+        if isinstance(entry, Buffer):
+            e.attach(entry, value)
+        else:
+            e.define(entry, value)
+    for buffer, offset in zip(stage.scratch, _offsets(stage.scratch)):
+        e.attach(buffer, tirx.Add(scratch, e.lower(offset)))
+    with e.function.for_(tirx.Sub(end, begin)) as done, e.scope():
+        task = e.name_index(e.function.bind(tirx.Add(begin, done)), stage.tasks)
+        stage.body(e, 0 if stage.tasks == 1 else task)
+    return e.function.finish()

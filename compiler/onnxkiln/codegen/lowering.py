@@ -1,0 +1,184 @@
+"""Each scalar function in TIR, or in terms of simpler ones. TVM's traps are settled here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import tirx
+
+from onnxkiln_passes.ir.dtypes import BF16, BOOL, F16, F32, I32, U16, U32, U64, DType, named
+from onnxkiln_passes.ir.expr import Apply, Const, Expr, apply, const
+
+from . import tir
+from .approximations import APPROXIMATIONS
+from .target import X86, Target
+from .tir import Tir
+
+_NODES = {
+    "add": tirx.Add,
+    "sub": tirx.Sub,
+    "mul": tirx.Mul,
+    "div": tirx.Div,
+    "rem": tirx.Mod,
+    "max": tirx.Max,
+    "min": tirx.Min,
+    "equal": tirx.EQ,
+    "less": tirx.LT,
+    "less_equal": tirx.LE,
+    "and": tirx.BitwiseAnd,
+    "or": tirx.BitwiseOr,
+    "xor": tirx.BitwiseXor,
+    "not": tirx.BitwiseNot,
+    "shift_left": tirx.LShift,
+    "shift_right": tirx.RShift,
+    "select": tirx.Select,
+}
+_LOGICAL = {"and": tirx.And, "or": tirx.Or, "not": tirx.Not, "xor": tirx.NE}
+_INTRINSICS = {
+    "abs": "fabs",
+    "round": "roundeven",
+    "floor": "floor",
+    "ceil": "ceil",
+    "sqrt": "sqrt",
+}
+
+
+class Raw(Apply):
+    """A function that maps straight to TIR, with none of its corner cases handled.
+
+    Beside the scalar table there are `multiply_add`, and two functions of an int32 that holds a
+    pair of int16: `dot_pairs`, and `widen_pair`, which makes one from a pair of int8.
+    """
+
+    def rebuild(self, *parts: object) -> Expr:
+        return Raw(*parts)
+
+
+def raw(name: str, *operands: Expr, dtype: DType | None = None) -> Expr:
+    return Raw(name, dtype or operands[-1].dtype, operands)
+
+
+def multiply_add(a: Expr, b: Expr, total: Expr) -> Expr:
+    return raw("multiply_add", a, b, total) if total.dtype.is_float else total + a * b
+
+
+def register_type(dtype: DType) -> str:
+    return "bool" if dtype is BOOL else memory_type(dtype)
+
+
+def memory_type(dtype: DType) -> str:
+    return "uint8" if dtype is BOOL else "uint16" if dtype is F16 else dtype.storage.name
+
+
+def constant(term: Const) -> Tir:
+    scalar = register_type(term.dtype)
+    value = np.frombuffer(term.bits, scalar).item()
+    return tirx.FloatImm(scalar, value) if term.dtype.kind == "float" else tirx.const(value, scalar)
+
+
+def expand(term: Apply) -> Expr | None:
+    """`term` in simpler functions, unless it maps straight to TIR."""
+    name, dtype, x, y = term.name, term.dtype, term.operands[0], term.operands[-1]
+    if isinstance(term, Raw):
+        return None
+    if dtype is F32 and name in APPROXIMATIONS:
+        return APPROXIMATIONS[name](x)
+    match name, y.dtype.kind:
+        case "cast", _:
+            return _expand_cast(x, dtype)
+        case "sigmoid", _:
+            return apply("exp", apply("min", x, 0)) / (1 + apply("exp", -abs(x)))
+        case "max" | "min", "bool":
+            return x | y if name == "max" else x & y
+        case "max" | "min", "float":
+            # The raw function gives its second operand if either is NaN.
+            for bound, other in ((x, y), (y, x)):
+                if isinstance(bound, Const) and not np.isnan(bound.array):
+                    return raw(name, bound, other)
+            return apply("select", apply("isnan", x), x, raw(name, x, y))
+        case "isnan", _:
+            return ~apply("equal", x, x)
+        case "neg", "float":
+            return const(-0.0, dtype) - x
+        case "neg", _:
+            return 0 - x
+        case "abs", "int" | "uint":
+            return x if dtype.kind == "uint" else apply("max", x, -x)
+        case "add" | "sub" | "mul" | "shift_left", "int":  # Only unsigned overflow is defined.
+            unsigned = named(f"u{dtype.name}")
+            return apply(name, x.bitcast(unsigned), y.bitcast(unsigned)).bitcast(dtype)
+        case "div" | "rem", "int":  # The least integer divided by -1 traps.
+            negates = apply("equal", y, -1)
+            safe = raw(name, x, apply("select", negates, 1, y))
+            return apply("select", negates, -x if name == "div" else const(0, dtype), safe)
+        case "shift_left" | "shift_right", _:
+            bits = 8 * dtype.itemsize
+            fits = y.astype(U64) < bits
+            beyond = raw(name, x, const(bits - 1, dtype)) if dtype.kind == "int" else 0
+            return apply("select", fits, raw(name, x, y), beyond)
+    return None
+
+
+def _expand_cast(x: Expr, to: DType) -> Expr | None:
+    if x.dtype is BF16:
+        return (x.bitcast(U16).astype(U32) << 16).bitcast(F32).astype(to)
+    if F32 not in (x.dtype, to) and "half" in (x.dtype.kind, to.kind):
+        return x.astype(F32).astype(to)
+    if to is BF16:
+        bits = x.bitcast(U32)
+        rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return apply("select", apply("isnan", x), 0x7FC0, rounded).astype(U16).bitcast(BF16)
+    if to is BOOL:
+        return ~apply("equal", x, 0)
+    if x.dtype is BOOL:
+        return apply("select", x, const(1, to), 0)
+    if x.dtype.is_float and to.is_integer and to.itemsize < 4:
+        return x.astype(I32).astype(to)
+    return None
+
+
+def lower(term: Apply, operands: Sequence[Tir], lanes: int, target: Target) -> Tir:
+    """The operands are variables, all of `lanes` lanes."""
+    name, source = term.name, term.operands[-1].dtype
+    result = tir.typed(register_type(term.dtype), lanes)
+    half = tir.typed("float16", lanes)
+    match name:
+        case "bitcast":
+            return tirx.reinterpret(result, *operands)
+        case "cast" if source is F16:
+            return tirx.Cast(result, tirx.reinterpret(half, *operands))
+        case "cast" if term.dtype is F16:
+            return tirx.reinterpret(result, tirx.Cast(half, *operands))
+        case "cast":
+            return tirx.Cast(result, *operands)
+        case "multiply_add":
+            return tir.intrinsic(result, "llvm.fmuladd", *operands)
+        case "widen_pair":
+            pairs = tirx.reinterpret(tir.typed("int8", 2 * lanes), *operands)
+            return tirx.reinterpret(result, tirx.Cast(tir.typed("int16", 2 * lanes), pairs))
+        case "dot_pairs":
+            return _dot_pairs(operands, lanes, target)
+    if source is BOOL and name in _LOGICAL:
+        return _LOGICAL[name](*operands)
+    if name in _NODES and not (name == "rem" and source.is_float):
+        return _NODES[name](*operands)
+    if name in _INTRINSICS:
+        return tir.intrinsic(result, f"llvm.{_INTRINSICS[name]}", *operands)
+    function = ("fmod" if name == "rem" else name) + ("f" if source is F32 else "")
+    if lanes == 1:
+        return tirx.call_pure_extern(result, function, *operands)
+    calls = [
+        tirx.call_pure_extern(source.name, function, *(tir.shuffle([x], [k]) for x in operands))
+        for k in range(lanes)
+    ]
+    return tir.shuffle(calls, range(lanes))
+
+
+def _dot_pairs(operands: Sequence[Tir], lanes: int, target: Target) -> Tir:
+    pairs = [tirx.reinterpret(tir.typed("int16", 2 * lanes), x) for x in operands]
+    if target.triple == X86:  # Where the CPU has VNNI, LLVM joins this and the sum that follows.
+        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+        return tir.intrinsic(tir.typed("int32", lanes), f"llvm.x86.{name}", *pairs)
+    products = tirx.Mul(*(tirx.Cast(tir.typed("int32", 2 * lanes), x) for x in pairs))
+    return tirx.Add(*(tir.shuffle([products], range(odd, 2 * lanes, 2)) for odd in (0, 1)))

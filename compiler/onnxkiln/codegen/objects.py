@@ -1,0 +1,82 @@
+"""Turns TIR into object files, several at a time, and keeps them by content."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import tvm
+
+import onnxkiln_passes
+from onnxkiln.cache_directory import cache_directory
+from onnxkiln_runtime import cpu
+from onnxkiln_runtime.atomic_file import atomic_file
+from onnxkiln_runtime.errors import OnnxKilnError
+
+from .target import Target
+from .tir import Tir
+
+
+@cache
+def _generator_digest() -> str:
+    """Covers the code that decides what a kernel's text compiles to."""
+    folders = (Path(__file__).parent, Path(onnxkiln_passes.__file__).parent / "ir")
+    sources = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py"))]
+    return digest(tvm.__version__, *sources)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def build_module(functions: Sequence[Tir], target: Target, opt_level: int) -> Tir:
+    module = tvm.IRModule({str(f.attrs["global_symbol"]): f for f in functions})
+    return tvm.get_global_func("target.build.llvm")(module, target.for_tvm(opt_level))
+
+
+class ObjectFiles:
+    """TIR is built on the calling thread. LLVM, which needs no interpreter lock, runs on others."""
+
+    def __init__(self, target: Target, folder: Path) -> None:
+        """`folder` holds this compile's own copies, which no pruning of the cache can remove."""
+        self.target, self.folder = target, folder
+        self.cache = cache_directory() / "kernels"
+        self.pool = ThreadPoolExecutor(cpu.usable_cores())
+        self.jobs: list[Future[Path]] = []
+
+    def add_uncached(self, functions: Sequence[Tir]) -> None:
+        """Host code, which is long, differs for each model, and gains little from optimising."""
+        path = self.folder / f"host{len(self.jobs)}.o"
+        self.jobs.append(self.pool.submit(self._build, functions, 0, path))
+
+    def add(self, key: str, functions: Callable[[], Sequence[Tir]]) -> bool:
+        """Whether the cache already had the object. `key` must determine the functions."""
+        path = self.folder / f"{digest(key, self.target, _generator_digest())}.o"
+        try:
+            path.write_bytes((self.cache / path.name).read_bytes())
+            os.utime(self.cache / path.name)
+        except OSError:
+            self.jobs.append(self.pool.submit(self._build_and_keep, functions(), path))
+            return False
+        self.jobs.append(self.pool.submit(lambda: path))
+        return True
+
+    def _build(self, functions: Sequence[Tir], opt_level: int, path: Path) -> Path:
+        build_module(functions, self.target, opt_level).write_to_file(str(path), "o")
+        return path
+
+    def _build_and_keep(self, functions: Sequence[Tir], path: Path) -> Path:
+        self._build(functions, 2, path)
+        with contextlib.suppress(OSError, OnnxKilnError):  # A read-only cache only costs time.
+            self.cache.mkdir(parents=True, exist_ok=True)
+            with atomic_file(self.cache / path.name) as file:
+                file.write(path.read_bytes())
+        return path
+
+    def close(self) -> None:
+        self.pool.shutdown(cancel_futures=True)

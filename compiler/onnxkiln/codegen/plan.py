@@ -1,0 +1,130 @@
+"""What a schedule makes of a kernel: parallel stages, the memory they need, and packed weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+from onnxkiln_passes.fuse import extract
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.dtypes import Array, DType
+from onnxkiln_passes.ir.expr import Buffer
+from onnxkiln_passes.ir.graph import Block, Function, Node, Value
+from onnxkiln_passes.ir.sizes import Size
+from onnxkiln_passes.ir.text import print_function
+
+from .emitter import Emitter
+from .kernel import Kernel
+from .target import Target
+
+THREADS = sizes.symbol("threads")  # How many threads the run has. It never changes a result.
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`tasks` independent pieces of work. The next stage starts when all are done."""
+
+    tasks: Size
+    cycles: Size  # A rough cost of them all, from which the pool decides on threads.
+    body: Callable[[Emitter, Size], None]
+    scratch: Sequence[Buffer] = ()  # Memory of each thread's own.
+    flops: Size = 0
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A constant as `arrange(array, *options)` lays it out, when the artifact is written."""
+
+    source: Value
+    arrange: Callable[..., Array]
+    options: tuple[Hashable, ...]
+
+    @cached_property
+    def recipe(self) -> tuple[Block, list[Value], str]:
+        """A block that computes the constant, the kernel's parameters that it takes, its text."""
+        if self.source.producer:
+            block, leaves = extract(list(_ancestors(self.source)))
+        else:
+            leaves = [self.source] if self.source.data is None else []
+            block = Block([Value(x.type) for x in leaves])
+            block.use(block.params or [self.source])
+        return block, leaves, print_function(Function(block))
+
+
+def _ancestors(value: Value) -> dict[Node, None]:
+    node = value.producer
+    return {n: None for x in node.operands for n in _ancestors(x)} | {node: None} if node else {}
+
+
+@dataclass
+class Plan:
+    kernel: Kernel
+    target: Target
+    chosen: Mapping[str, object] = field(default_factory=dict)  # Knobs that tuning has set.
+    schedule: str = ""
+    knobs: dict[str, tuple[object, Sequence[object]]] = field(default_factory=dict)
+    stages: list[Stage] = field(default_factory=list)
+    temporaries: list[Buffer] = field(default_factory=list)
+    packed: dict[Buffer, Packed] = field(default_factory=dict)
+    # Buffers that are another's memory, seen with another type by a later stage.
+    aliases: dict[Buffer, Buffer] = field(default_factory=dict)
+    # Operands of anchors that no stage reads, because it reads them packed.
+    replaced: set[tuple[Node, int]] = field(default_factory=set)
+
+    def knob(self, name: str, default: _T, choices: Sequence[_T]) -> _T:
+        """A choice that changes only speed: the default, unless tuning found a better one."""
+        value = next((choice for choice in choices if choice == self.chosen.get(name)), default)
+        self.knobs[name] = value, choices
+        return value
+
+    def temporary(self, dtype: DType, *shape: Size) -> Buffer:
+        """Memory that one stage fills and later ones read."""
+        self.temporaries.append(Buffer(f"temporary{len(self.temporaries)}", dtype, shape))
+        return self.temporaries[-1]
+
+    def alias(self, buffer: Buffer, dtype: DType, *shape: Size) -> Buffer:
+        other = Buffer(f"alias{len(self.aliases)}", dtype, shape)
+        self.aliases[other] = buffer
+        return other
+
+    def pack(
+        self,
+        source: Value,
+        dtype: DType,
+        shape: Sequence[Size],
+        arrange: Callable[..., Array],
+        *options: Hashable,
+    ) -> Buffer:
+        buffer = Buffer(f"packed{len(self.packed)}", dtype, tuple(shape))
+        self.packed[buffer] = Packed(source, arrange, options)
+        return buffer
+
+    def inputs(self) -> list[Value]:
+        """The kernel's parameters that are read as they are."""
+        needed = {self.kernel.result}
+        for node in reversed(self.kernel.body.nodes):
+            if node.result in needed:
+                needed.update(
+                    x for i, x in enumerate(node.operands) if (node, i) not in self.replaced
+                )
+        return [x for x in self.kernel.body.params if x in needed]
+
+    def arguments(self) -> list[Buffer]:
+        """The memory that the host passes in."""
+        return [
+            *map(self.kernel.inputs.__getitem__, self.inputs()),
+            *self.packed,
+            self.kernel.output,
+        ]
+
+
+def scratch(name: str, dtype: DType, *shape: Size) -> Buffer:
+    return Buffer(name, dtype, shape, mutable=True)
+
+
+def byte_size(buffer: Buffer) -> Size:
+    return sizes.product(buffer.shape) * buffer.dtype.itemsize

@@ -1,0 +1,56 @@
+"""Generates a function's native library."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from onnxkiln_passes.ir.graph import Function
+from onnxkiln_passes.plan_memory import MemoryPlan
+from onnxkiln_runtime.manifest import Step
+
+from . import launcher
+from .host import Host
+from .link import link
+from .objects import ObjectFiles
+from .steps import Knobs, Steps
+from .target import Target
+from .weights import Weights
+
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Program:
+    code: bytes
+    weights: Weights
+    steps: Sequence[Step]
+    messages: Sequence[str]
+    kernels: int
+    cached: int
+
+
+def generate(
+    function: Function, memory: MemoryPlan, target: Target, knobs: Knobs, progress: Progress
+) -> Program:
+    steps = Steps(target, memory, knobs)
+    host = Host(function, memory, steps)
+    with tempfile.TemporaryDirectory(prefix="onnxkiln-") as folder:
+        with closing(ObjectFiles(target, Path(folder))) as objects:
+            objects.add_uncached([*host.generate(), steps.dispatcher()])
+            cached, total = 0, len(steps.kernels) + 1
+            for name, plan, _ in steps.kernels.values():
+                cached += objects.add(name, partial(launcher.functions, name, plan))
+                progress("Compiling kernels", sum(job.done() for job in objects.jobs), total)
+            paths = []
+            for job in objects.jobs:
+                paths.append(job.result())
+                progress("Compiling kernels", sum(job.done() for job in objects.jobs), total)
+        progress("Linking", 0, 1)
+        code = link(paths, target.triple)
+    messages = list(map(str, host.messages))
+    return Program(code, steps.weights, steps.described, messages, len(steps.kernels), cached)

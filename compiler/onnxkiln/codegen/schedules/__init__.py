@@ -1,0 +1,34 @@
+"""Schedules: each turns the kernels that it claims into a plan. None changes what they mean."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from ..kernel import Kernel
+from ..plan import Plan
+from ..target import Target
+from .attention import attention
+from .depthwise import depthwise
+from .gemm import conv, matmul
+from .irregular import irregular
+from .loops import loops
+from .trees import trees
+from .winograd import winograd
+
+# In order of preference. A schedule returns whether it claims the kernel.
+SCHEDULES: tuple[Callable[[Plan], bool], ...] = (
+    irregular,
+    trees,
+    attention,
+    matmul,
+    depthwise,
+    winograd,
+    conv,
+    loops,
+)
+
+
+def make_plan(kernel: Kernel, target: Target, knobs: Mapping[str, object]) -> Plan:
+    plan = Plan(kernel, target, knobs)
+    plan.schedule = next(schedule for schedule in SCHEDULES if schedule(plan)).__name__
+    return plan

@@ -1,0 +1,185 @@
+"""Attention in one pass over the keys, with a softmax that is corrected as it goes.
+
+Queries run along the lanes. So keys and values are read where they lie, and the softmax needs no
+sum across lanes. A few queries, as in decoding, take dot products instead.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxkiln_passes.ir import composites, sizes
+from onnxkiln_passes.ir.dtypes import F32, I64
+from onnxkiln_passes.ir.expr import Expr, apply, const, reduce
+from onnxkiln_passes.ir.graph import Node
+from onnxkiln_passes.ir.sizes import Shape, Size
+
+from ..approximations import exp_flushed
+from ..emitter import Emitter
+from ..lowering import raw
+from ..plan import Plan, Stage, scratch
+from .gemm import addressable, possible_tails
+from .tile import Operands, Row, Tile
+from .transposition import copy_across
+
+_LOWEST = float(np.finfo(np.float32).min)  # Not -inf, which a masked score could not be taken from.
+_FEW_QUERIES = 3
+
+
+def attention(plan: Plan) -> bool:
+    anchors = plan.kernel.anchors
+    if (
+        not anchors
+        or anchors[0].op is not composites.attention
+        or anchors[0].result.dtype is not F32
+    ):
+        return False
+    _Attention(plan, anchors[0]).add_stage()
+    return True
+
+
+class _Attention:
+    def __init__(self, plan: Plan, node: Node) -> None:
+        self.plan, self.attrs = plan, node.attrs
+        self.q, k, v, *self.masks = plan.kernel.operands(node)
+        self.k, self.v = addressable(plan, k), addressable(plan, v)
+        *self.heads, self.queries, self.size = node.result.shape
+        self.keys, self.depth = k.shape[-2:]
+        self.tile = tile = Tile.choose(plan, F32, 2 * plan.target.lanes())
+        self.block = tile.rows * plan.knob("key_tiles", 22, (8, 16, 22, 32, 48))
+        self.buffers = self.block_of_queries, self.weights, self.sums, self.rows, self.line = (
+            scratch("queries", F32, self.depth, tile.width),
+            scratch("weights", F32, self.block, tile.width),
+            scratch("sums", F32, self.size, tile.width),
+            scratch("rows", F32, tile.width, self.size),
+            scratch("line", F32, self.keys),
+        )
+
+    def add_stage(self) -> None:
+        extents = (*self.heads, sizes.ceil_divide(self.queries, self.tile.width))
+
+        def body(e: Emitter, task: Size) -> None:
+            *head, block = map(e.index, sizes.unravel(task, extents), extents)
+            first = block * self.tile.width
+            count = e.index(sizes.minimum(self.tile.width, self.queries - first))
+            e.choose(
+                [self.queries - first - _FEW_QUERIES - 1],
+                lambda: self._many(e, tuple(head), first),
+                lambda: self._few(e, tuple(head), first, count),
+            )
+            with e.loop(count) as row:
+                query = e.index(first + row, self.queries)
+
+                def store(column: Size) -> None:
+                    e.store(
+                        *self.plan.kernel.finish((*head, query, column), self.rows[row, column])
+                    )
+
+                e.vectors(self.size, [self.tile.lanes], store)
+
+        heads, depth = sizes.product(self.heads), self.depth + self.size
+        cycles = heads * self.tile.cycles(self.queries, depth + 16, self.keys)
+        flops = 2 * heads * self.queries * self.keys * depth
+        self.plan.stages.append(Stage(sizes.product(extents), cycles, body, self.buffers, flops))
+
+    def _score(self, dot: Expr, index: Shape) -> Expr:
+        bias, keep, fill = (mask[index] for mask in self.masks)
+        return composites.attention_score(
+            dot, bias, keep, fill, self.attrs["scale"], self.attrs["softcap"]
+        )
+
+    def _normalized(self, value: Expr, total: Expr) -> Expr:
+        defined = total > 0 if self.attrs["nan_to_zero"] else const(self.keys, I64) > 0
+        return apply("select", defined, value * (1 / total), 0)
+
+    def _few(self, e: Emitter, head: Shape, first: Size, count: Size) -> None:
+        lanes, line = self.tile.lanes, self.line
+        with e.loop(count) as row:
+            query = first + row
+            with e.loop(self.keys) as key:
+                product = lambda d: self.q[(*head, query, *d)] * self.k[(*head, key, *d)]
+                e.store(line[key], reduce("add", [self.depth], (), product))
+            e.vectors(
+                self.keys,
+                [lanes],
+                lambda t: e.store(line[t], self._score(line[t], (*head, query, t))),
+            )
+            highest = e.let(apply("max", reduce("max", [self.keys], (), line.__getitem__), _LOWEST))
+            e.vectors(
+                self.keys, [lanes], lambda t: e.store(line[t], exp_flushed(line[t] - highest))
+            )
+            total = e.let(reduce("add", [self.keys], (), line.__getitem__))
+
+            def mix(column: Size) -> None:
+                mixed = reduce(
+                    "add", [self.keys], (), lambda t: line[t] * self.v[(*head, *t, column)]
+                )
+                e.store(self.rows[row, column], self._normalized(mixed, total))
+
+            e.vectors(self.size, [8 * lanes, 4 * lanes, lanes], mix)
+
+    def _many(self, e: Emitter, head: Shape, first: Size) -> None:
+        tile, columns = self.tile, self.tile.columns()
+        highest, total, peak, decay = (e.local(F32, tile.width) for _ in range(4))
+
+        def query(column: Size) -> Size:
+            return sizes.minimum(first + column, self.queries - 1)
+
+        copy_across(
+            e, tile.width, self.depth, tile.lanes,
+            lambda row, d: self.q[(*head, query(row), d)],
+            lambda row, d, value: e.store(self.block_of_queries[d, row], value),
+        )  # fmt: skip
+        for column in columns:
+            e.store(highest[column], const(_LOWEST, F32))
+            e.store(total[column], const(0, F32))
+        e.vectors(
+            self.size * tile.width, [tile.lanes], lambda k: e.store(self.sums[0, k], const(0, F32))
+        )
+        with e.loop(sizes.ceil_divide(self.keys, self.block)) as block:
+            start = block * self.block
+            count = e.index(sizes.minimum(self.block, self.keys - start))
+
+            def keep_scores(key: Size, dots: Row) -> None:
+                for column in columns:
+                    score = e.let(self._score(dots(column), (*head, query(column), start + key)))
+                    e.store(self.weights[key, column], score)
+                    e.store(peak[column], raw("max", score, peak[column]))
+
+            def add_values(feature: Size, mixed: Row) -> None:
+                for column in columns:
+                    place = self.sums[feature, column]
+                    e.store(place, place * decay[column] + mixed(column))
+
+            for column in columns:
+                e.store(peak[column], highest[column])
+            scoring = Operands(
+                (self.depth,),
+                lambda key, d: self.k[(*head, start + key, *d)],
+                lambda d, column: self.block_of_queries[d[0], column],
+            )
+            plain = all(mask.rank < 2 or mask.shape[-2] == 1 for mask in self.masks)
+            inline = plain and not self.attrs["softcap"]
+            tile.sweep(
+                e, count, scoring, keep_scores, inline=inline, tails=possible_tails(self.keys, tile)
+            )
+            for column in columns:
+                e.store(decay[column], exp_flushed(highest[column] - peak[column]))
+                e.store(highest[column], peak[column])
+                e.store(total[column], total[column] * decay[column])
+            with e.loop(count) as key:
+                for column in columns:
+                    weight = e.let(exp_flushed(self.weights[key, column] - peak[column]))
+                    e.store(self.weights[key, column], weight)
+                    e.store(total[column], total[column] + weight)
+            mixing = Operands(
+                (count,),
+                lambda feature, t: self.v[(*head, start + t[0], feature)],
+                lambda t, column: self.weights[t[0], column],
+            )
+            tile.sweep(e, self.size, mixing, add_values)
+        copy_across(
+            e, self.size, tile.width, tile.lanes,
+            lambda feature, row: self._normalized(self.sums[feature, row], total[row]),
+            lambda feature, row, value: e.store(self.rows[row, feature], value),
+        )  # fmt: skip

@@ -1,0 +1,182 @@
+"""The right operand of a product, laid out so that a tile reads it front to back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.dtypes import I8, I16, I32, Array
+from onnxkiln_passes.ir.expr import (
+    Apply,
+    Buffer,
+    Expr,
+    Formula,
+    Load,
+    Lookup,
+    When,
+    const,
+    grid,
+    when,
+)
+from onnxkiln_passes.ir.graph import Node
+from onnxkiln_passes.ir.sizes import Counter, Shape, Size
+from onnxkiln_passes.ir.term import replace, substitute, walk
+
+from ..lanes import cost, guess, loads_in
+from ..lowering import raw
+from ..plan import Plan, byte_size
+from .loops import fill
+from .tile import Tile
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The operand is `[*batch, *depth, groups * columns]`."""
+
+    batch: Shape
+    depth: Shape
+    groups: int
+    columns: Size
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Panels are numbered by batch, then group, then first column."""
+
+    element: Callable[[Size, Shape, Size], Expr]  # By panel, step and column within the panel.
+    stream: Buffer  # The largest buffer behind it, whose first axis counts panels.
+    costly: bool = False  # Worth decoding once for many rows.
+
+
+def paired(depth: Shape) -> Shape:
+    return (*depth[:-1], sizes.ceil_divide(depth[-1], 2))
+
+
+def panels(plan: Plan, node: Node, layout: Layout, tile: Tile) -> Panels:
+    source, formula = node.operands[1], plan.kernel.operands(node)[1]
+    depth = paired(layout.depth) if tile.pairs else layout.depth
+    count = (
+        sizes.product(layout.batch) * layout.groups * sizes.ceil_divide(layout.columns, tile.width)
+    )
+    shape = (count, sizes.product(depth), tile.width)
+    narrow = False
+    if plan.kernel.is_constant(source):
+        plan.replaced.add((node, 1))
+        if not tile.pairs and (decoded := _decoded(plan, formula, layout, tile)):
+            return decoded
+        narrow = tile.pairs and _is_int8(formula.element(grid(formula.shape)))
+        storage = (I8 if narrow else I16) if tile.pairs else formula.dtype
+        view = (
+            sizes.product(layout.batch),
+            sizes.product(layout.depth[:-1]),
+            layout.depth[-1],
+            layout.groups,
+            layout.columns,
+        )
+        options = (view, tile.width, 1 + tile.pairs, storage.storage.str)
+        buffer = plan.pack(source, I16 if narrow else tile.dtype, shape, arrange_panels, *options)
+    else:
+        buffer = _copied(plan, formula, layout, tile, shape)
+
+    def element(panel: Size, k: Shape, column: Size) -> Expr:
+        load = buffer[panel, sizes.ravel(k, depth), column]
+        return raw("widen_pair", load, dtype=I32) if narrow else load
+
+    return Panels(element, buffer)
+
+
+def arrange_panels(array: Array, view: tuple[int, ...], width: int, run: int, dtype: str) -> Array:
+    """`[batch, taps, depth, groups, columns]` as panels, with `run` steps of each column together."""
+    batch, taps, depth, groups, columns = view
+    array = array.reshape(view)
+    if depth % run or columns % width:
+        array = np.pad(array, [(0, 0), (0, 0), (0, -depth % run), (0, 0), (0, -columns % width)])
+    split = array.reshape(batch, taps, -(-depth // run), run, groups, -(-columns // width), width)
+    return np.ascontiguousarray(split.transpose(0, 4, 5, 1, 2, 6, 3), dtype)
+
+
+def _is_int8(value: Expr) -> bool:
+    match value:
+        case When(_, inside, outside):
+            return _is_int8(inside) and _is_int8(outside)
+        case Apply("cast", _, (source,)):
+            return source.dtype is I8
+    return False
+
+
+def _copied(plan: Plan, formula: Formula, layout: Layout, tile: Tile, shape: Shape) -> Buffer:
+    """Adds a stage that packs an operand which only a run knows."""
+    run, across = 1 + tile.pairs, sizes.ceil_divide(layout.columns, tile.width)
+    depth = paired(layout.depth) if tile.pairs else layout.depth
+    split = (*layout.batch, layout.groups, across, *depth, tile.width, run)
+
+    def element(index: Shape) -> Expr:
+        batch, (group, panel, *taps, k, within, odd) = (
+            index[: len(layout.batch)],
+            index[len(layout.batch) :],
+        )
+        column, step = panel * tile.width + within, k * run + odd
+        value = formula[(*batch, *taps, step, group * layout.columns + column)]
+        margins = [layout.columns - 1 - column, layout.depth[-1] - 1 - step]
+        return when(margins, value, const(0, formula.dtype))
+
+    buffer = plan.temporary(formula.dtype, sizes.product(split))
+    fill(plan, buffer, Formula(formula.dtype, split, element))
+    return plan.alias(buffer, tile.dtype, *shape)
+
+
+def _decoded(plan: Plan, formula: Formula, layout: Layout, tile: Tile) -> Panels | None:
+    """Weights that a formula widens, as from float16 or int4, stay narrow: its leaves are packed."""
+    index = grid(formula.shape)
+    value, column = formula.element(index), sizes.as_symbol(index[-1])
+    loads = list(loads_in(value))
+    stored = sum(guess(byte_size(buffer)) for buffer in {load.buffer for load in loads})
+    if (
+        column is None
+        or sizes.product(layout.batch) * layout.groups != 1
+        or not 0 < 1.5 * stored < guess(sizes.product(formula.shape)) * formula.dtype.itemsize
+        or any(isinstance(term, When | Lookup) for term in walk(value))
+    ):
+        return None
+    columns, count = guess(layout.columns), sizes.ceil_divide(layout.columns, tile.width)
+    places: dict[Load, tuple[int, Size]] = {}
+    for load in (load for load in loads if column in load.free):
+        inner = sizes.stride_of(load.address, column)
+        if not isinstance(inner, int) or inner < 1 or load.buffer.shape[0] % (inner * columns) != 0:
+            return None
+        rest = substitute(load.address, {column: 0})
+        if not sizes.at_most(within := rest % (inner * columns), inner - 1):
+            return None
+        places[load] = inner, rest // (inner * columns) * inner + within
+    if len(places) != len(loads):
+        return None
+    params = {buffer: param for param, buffer in plan.kernel.inputs.items()}
+    panel, lane = Counter("panel", count), Counter("column", tile.width)
+    buffers: dict[tuple[Buffer, int], Buffer] = {}
+    swaps: dict[Load, Load] = {}
+    for load, (inner, position) in places.items():
+        if (load.buffer, inner) not in buffers:
+            shape = (count, load.buffer.shape[0] // columns, tile.width)
+            buffers[load.buffer, inner] = plan.pack(
+                params[load.buffer], load.dtype, shape, arrange_leaf, columns, inner, tile.width
+            )
+        swaps[load] = buffers[load.buffer, inner][panel.size, position, lane.size]
+    value = replace(value, swaps, lambda _: True)
+    steps = [sizes.as_symbol(i) for i in index[len(layout.batch) : -1]]
+
+    def element(at: Size, k: Shape, within: Size) -> Expr:
+        known = {panel: at, lane: within, column: at * tile.width + within}
+        result: Expr = substitute(value, known | {s: i for s, i in zip(steps, k) if s})
+        return result
+
+    largest = max(buffers.values(), key=lambda buffer: guess(byte_size(buffer)))
+    return Panels(element, largest, costly=guess(cost(value)) > 2)
+
+
+def arrange_leaf(array: Array, columns: int, inner: int, width: int) -> Array:
+    """`[outer, columns, inner]` as `[panels, outer * inner, width]`."""
+    rows = array.reshape(-1, columns, inner).transpose(0, 2, 1).reshape(-1, columns)
+    return arrange_panels(rows, (1, 1, len(rows), 1, columns), width, 1, rows.dtype.str)

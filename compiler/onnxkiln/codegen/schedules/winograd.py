@@ -1,0 +1,257 @@
+"""Convolution with fewer multiplies: transform patches, multiply point by point, transform back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxkiln_passes.ir import primitives, sizes
+from onnxkiln_passes.ir.dtypes import F32, Array
+from onnxkiln_passes.ir.evaluate import static
+from onnxkiln_passes.ir.expr import Expr, Formula, const, grid, when, within
+from onnxkiln_passes.ir.graph import Node
+from onnxkiln_passes.ir.sizes import Shape, Size
+
+from ..emitter import Emitter
+from ..lanes import cost, counters_in, guess, is_dense, lane_of, lanes_in, loads_in
+from ..plan import THREADS, Plan, Stage, scratch
+from .gemm import next_panel, possible_tails, row_block, sole_anchor
+from .loops import materialize
+from .panels import arrange_panels
+from .tile import Operands, Row, Tile, store_columns
+from .toom_cook import ToomCook
+from .winograd_choice import Axis, choose_axes
+
+_SKEW = 16  # Spare elements that keep the planes out of each other's cache sets.
+_REREAD_COST = 10  # An input whose formula costs more is computed once, by an earlier stage.
+
+
+def winograd(plan: Plan) -> bool:
+    node = sole_anchor(plan, primitives.conv)
+    if not node or node.result.dtype is not F32 or node.attrs["groups"] != 1:
+        return False
+    if not plan.kernel.is_constant(node.operands[1]) or not (axes := choose_axes(plan, node)):
+        return False
+    _Winograd(plan, node, axes).add_stage()
+    return True
+
+
+def arrange_filters(w: Array, axes: Sequence[Axis], width: int) -> Array:
+    """`[*kernel, C, O]` as `[panels, points, pieces * C, width]`."""
+    for position, axis in enumerate(axes):
+        taps = axis.tap_table()
+        w = np.moveaxis(w, position, 0)
+        spread = np.zeros((axis.pieces, axis.points, len(w)), np.float64)
+        for piece, tap in zip(*np.nonzero(taps < len(w))):
+            spread[piece, :, taps[piece, tap]] = axis.rule.filter_matrix()[:, tap]
+        mixed = np.tensordot(spread.astype(np.float32), w, 1)
+        # The points take the kernel axis's place, and the pieces go just before the channels.
+        w = np.moveaxis(mixed, (1, 0), (position, -3))
+    points, columns = math.prod(axis.points for axis in axes), w.shape[-1]
+    return arrange_panels(w, (1, points, w.size // points // columns, 1, columns), width, 1, "<f4")
+
+
+@dataclass(frozen=True)
+class _Input:
+    """Position `p` of a patch reads `values` at `p - before`, or zero if that is out of range."""
+
+    values: Formula
+    before: Shape
+    pieces: tuple[int, ...]
+
+
+class _Winograd:
+    def __init__(self, plan: Plan, node: Node, axes: Sequence[Axis]) -> None:
+        self.plan, self.node, self.axes = plan, node, axes
+        batch, *self.space, self.columns = node.result.shape
+        self.tile = Tile.choose(plan, F32, self.columns)
+        self.points = math.prod(axis.points for axis in axes)
+        (channels,) = static(node.operands[0].shape[-1:])
+        self.depth = channels * math.prod(axis.pieces for axis in axes)
+        self.grid = (batch, *(axis.patches(size) for axis, size in zip(axes, self.space)))
+        self.across = sizes.ceil_divide(self.columns, self.tile.width)
+        shape = (self.across * self.points, self.depth, self.tile.width)
+        plan.replaced.add((node, 1))
+        self.filters = plan.pack(
+            node.operands[1], F32, shape, arrange_filters, tuple(axes), self.tile.width
+        )
+        self.input = self._input()
+        self.weight_bytes = 4 * guess(sizes.product(shape))
+        self.block = self.tile.rows * self._tiles_a_block()
+        self.patches = scratch("patches", F32, self.points, self.block * self.depth + _SKEW)
+        self.products = scratch("products", F32, self.points, self.block * self.tile.width + _SKEW)
+
+    def _tiles_a_block(self) -> int:
+        cache, tile_bytes = (
+            self.plan.target.cache_bytes,
+            4 * self.points * self.tile.rows * self.depth,
+        )
+        if self.weight_bytes <= cache // 3:
+            tiles = max(1, (24 << 10) // tile_bytes)
+        elif self.weight_bytes <= 2 * cache:
+            tiles = min(max(cache // 2 // tile_bytes, 3), 6)
+        else:
+            tiles = 6 if self.weight_bytes <= 8 * cache else 9
+        return self.plan.knob("block_tiles", tiles, (1, 2, 3, 4, 6, 9, 12))
+
+    def _input(self) -> _Input:
+        x, before = (
+            self.plan.kernel.operands(self.node)[0],
+            tuple(p for p, _ in self.node.attrs["pads"]),
+        )
+        pieces = tuple(axis.pieces for axis in self.axes)
+        if all(axis.stride == 1 for axis in self.axes):
+            index = grid(x.shape)
+            element = x.element(index)
+            dense = all(
+                is_dense(load, c) for load in loads_in(element) for c in counters_in(index[-1:])
+            )
+            cheap = dense and guess(cost(element)) <= _REREAD_COST
+            return _Input(x if cheap else materialize(self.plan, x), before, pieces)
+
+        def element_at(i: Shape) -> Expr:
+            """The phases of a stride become channels."""
+            rank = len(self.axes)
+            phases = zip(self.axes, i[1:], i[1 + rank :], before)
+            place = [j * axis.stride + phase - p for axis, j, phase, p in phases]
+            return when(within(place, x.shape[1:-1]), x[(i[0], *place, i[-1])], const(0, F32))
+
+        space = [n * axis.outputs + axis.taps - 1 for axis, n in zip(self.axes, self.grid[1:])]
+        split = materialize(
+            self.plan, Formula(F32, (x.shape[0], *space, *pieces, x.shape[-1]), element_at)
+        )
+        joined = primitives.reshape.define(split, shape=(x.shape[0], *space, self.depth))
+        return _Input(joined, (0,) * len(space), (1,) * len(space))
+
+    def add_stage(self) -> None:
+        """A task is a block of patches. With too few blocks, threads share one by its columns."""
+        count, tile = sizes.product(self.grid), self.tile
+        needed = sizes.ceil_divide(count, self.block)
+        small = self.weight_bytes <= 8 * self.plan.target.cache_bytes
+        most = sizes.maximum(needed, count // (2 * tile.rows) if small else needed)
+        blocks = sizes.minimum(sizes.ceil_divide(needed, THREADS) * THREADS, most)
+        shares = sizes.select(
+            sizes.equal(blocks % THREADS, 0), 1, sizes.minimum(THREADS, self.across)
+        )
+
+        def body(e: Emitter, task: Size) -> None:
+            block_count, share_count = e.index(blocks), e.index(shares)
+            block, share = map(e.index, sizes.unravel(task, (block_count, share_count)))
+            first, rows = map(e.index, row_block(block, block_count, count, tile))
+            start, end = (e.index(s * self.across // share_count) for s in (share, share + 1))
+            with e.loop(rows) as row:
+                self._transform_input(e, row, self._corner(e, first + row))
+            with e.loop(end - start) as step:
+                panel = e.index(start + step, self.across)
+                self._multiply(e, panel, rows, possible_tails(count, tile))
+                with e.loop(rows) as row:
+                    self._transform_output(e, row, self._corner(e, first + row), panel)
+
+        cycles = self.points * tile.cycles(count, self.depth + 8, self.columns)
+        flops = 2 * self.points * count * self.depth * self.columns
+        self.plan.stages.append(
+            Stage(blocks * shares, cycles, body, [self.patches, self.products], flops)
+        )
+
+    def _corner(self, e: Emitter, number: Size) -> Shape:
+        """The batch index and first output position of a patch."""
+        batch, *place = map(e.index, sizes.unravel(number, self.grid), self.grid)
+        return (batch, *(axis.first_output(i) for axis, i in zip(self.axes, place)))
+
+    def _transform_input(self, e: Emitter, row: Size, corner: Shape) -> None:
+        source, rules = self.input.values, [axis.rule for axis in self.axes]
+        channels, space = source.shape[-1], source.shape[1:-1]
+        with e.loops(self.input.pieces) as piece:
+            start = row * self.depth + sizes.ravel(piece, self.input.pieces) * channels
+
+            def place(point: Sequence[Size]) -> list[Size]:
+                steps = zip(self.axes, corner[1:], piece, point, self.input.before)
+                return [
+                    i + (p * axis.taps + k) * axis.dilation - pad for axis, i, p, k, pad in steps
+                ]
+
+            def transform(guarded: bool) -> None:
+                def channel(c: Size) -> None:
+                    def load(point: Shape) -> Expr:
+                        value = source[(corner[0], *place(point), c)]
+                        return (
+                            when(within(place(point), space), value, const(0, F32))
+                            if guarded
+                            else value
+                        )
+
+                    def store(point: Shape, value: Expr) -> None:
+                        plane = sizes.ravel(point, [rule.points for rule in rules])
+                        e.store(self.patches[plane, start + c], value)
+
+                    _separably(e, rules, ToomCook.transform_input, c, load, store)
+
+                e.vectors(channels, [self.tile.lanes], channel)
+
+            last = place([rule.points - 1 for rule in rules])
+            margins = [*place([0] * len(rules)), *(n - 1 - i for n, i in zip(space, last))]
+            e.choose(margins, lambda: transform(False), lambda: transform(True))
+
+    def _multiply(self, e: Emitter, panel: Size, rows: Size, tails: Sequence[int]) -> None:
+        tile, far = self.tile, self.weight_bytes > self.plan.target.cache_bytes // 3
+        with e.loop(self.points) as point:
+            number = panel * self.points + point
+            operands = Operands(
+                (self.depth,),
+                lambda i, k: self.patches[point, i * self.depth + k[0]],
+                lambda k, column: self.filters[number, k[0], column],
+                next_panel(e, self.filters, number, rows, self.depth, tile) if far else None,
+            )
+
+            def store(row: Size, sums: Row) -> None:
+                for column in tile.columns():
+                    e.store(self.products[point, row * tile.width + column], sums(column))
+
+            tile.sweep(e, rows, operands, store, tails=tails)
+
+    def _transform_output(self, e: Emitter, row: Size, corner: Shape, panel: Size) -> None:
+        rules = [axis.rule for axis in self.axes]
+
+        def channel(inside: Size, column: Size) -> None:
+            def load(point: Shape) -> Expr:
+                plane = sizes.ravel(point, [rule.points for rule in rules])
+                return self.products[plane, row * self.tile.width + inside]
+
+            def store(offset: Shape, value: Expr) -> None:
+                place = [i + k * axis.dilation for axis, i, k in zip(self.axes, corner[1:], offset)]
+                margins = [size - 1 - i for size, i in zip(self.space, place)]
+                index = (corner[0], *place, column)
+                e.choose(margins, lambda: e.store(*self.plan.kernel.finish(index, value)))
+
+            _separably(e, rules, ToomCook.transform_output, column, load, store)
+
+        store_columns(e, self.tile, panel, self.columns, channel, unrolled=False)
+
+
+def _separably(
+    e: Emitter,
+    rules: Sequence[ToomCook],
+    transform: Callable[[ToomCook, Sequence[Expr]], list[Expr]],
+    channel: Size,
+    load: Callable[[Shape], Expr],
+    store: Callable[[Shape, Expr], None],
+) -> None:
+    """Transform a patch of vectors along each axis in turn."""
+    lane = lane_of(channel)
+    width = lane.width if lane else 1
+    extents = [rule.points for rule in rules]
+    for axis, rule in enumerate(rules):
+        between = e.local(F32, *extents, width)
+        with e.loops(primitives.put(extents, axis, 1)) as others:
+            line = [e.let(load(primitives.put(others, axis, k))) for k in range(rule.points)]
+            results = list(map(e.let, transform(rule, line)))
+            for k, value in enumerate(results):
+                if axis == len(rules) - 1:
+                    store(primitives.put(others, axis, k), value)
+                else:
+                    e.store(between[(*primitives.put(others, axis, k), lanes_in(width))], value)
+        extents[axis] = len(results)
+        load = lambda point, between=between: between[(*point, lanes_in(width))]  # type: ignore[misc]

@@ -1,0 +1,109 @@
+"""Chooses between direct convolution and the sizes of Winograd patch, by a model of their cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.dtypes import Array
+from onnxkiln_passes.ir.evaluate import static
+from onnxkiln_passes.ir.graph import Node
+from onnxkiln_passes.ir.sizes import Size
+
+from ..plan import Plan
+from .toom_cook import POINT_COUNTS, ToomCook
+
+_MOST_POINTS = 36  # Larger patches lose too much accuracy.
+_BYTES_A_CYCLE = 6  # What one core reads from main memory, which is where large weights are.
+_TRANSFORM_CYCLES = 2.5  # For one vector at one point of a patch.
+_TYPICAL_POSITIONS = 1024  # In a map whose size only a run knows.
+_WORTHWHILE = 0.85
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A long or strided filter is cut into `pieces`, which are summed like channels."""
+
+    rule: ToomCook
+    pieces: int
+    stride: int
+    dilation: int
+
+    @property
+    def points(self) -> int:
+        return self.rule.points
+
+    @property
+    def taps(self) -> int:
+        return self.rule.taps
+
+    @property
+    def outputs(self) -> int:
+        return self.rule.outputs
+
+    def tap_table(self) -> Array:
+        """For each piece, the taps of the whole filter that it holds."""
+        piece, tap = np.ogrid[: self.pieces, : self.taps]
+        return piece * self.taps + tap if self.stride == 1 else piece + tap * self.stride
+
+    def patches(self, size: Size) -> Size:
+        return sizes.ceil_divide(size, self.outputs * self.dilation) * self.dilation
+
+    def first_output(self, patch: Size) -> Size:
+        """A dilated filter's patches interleave."""
+        return patch // self.dilation * self.outputs * self.dilation + patch % self.dilation
+
+
+def _options(length: int, stride: int, dilation: int) -> Iterator[Axis]:
+    if stride > 1 and (dilation > 1 or length <= stride):
+        return
+    if length == 1:
+        yield Axis(ToomCook(1, 1), 1, 1, 1)
+    for points in POINT_COUNTS if length > 1 else ():
+        for pieces in range(1, -(-length // 3) + 1) if stride == 1 else [stride]:
+            if (taps := -(-length // pieces)) < points:
+                yield Axis(ToomCook(taps, points), pieces, stride, dilation)
+
+
+def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
+    *lengths, channels, columns = static(node.operands[1].shape)
+    batch, *space, _ = node.result.shape
+    lanes = plan.target.lanes()
+    typical = round(_TYPICAL_POSITIONS ** (1 / max(1, sum(size != 1 for size in space))))
+    extents = [size if isinstance(size, int) else typical for size in space]
+    images = batch if isinstance(batch, int) else 1
+
+    def product_cycles(rows: int, depth: int) -> float:
+        arithmetic = rows * depth * math.ceil(columns / lanes) / 2
+        memory = 4 * depth * columns / _BYTES_A_CYCLE
+        return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
+
+    def cycles(axes: Sequence[Axis]) -> float:
+        rows = images * math.prod(static([axis.patches(n) for axis, n in zip(axes, extents)]))
+        depth = channels * math.prod(axis.pieces for axis in axes)
+        vectors = math.ceil(depth / lanes) + math.ceil(columns / lanes)
+        strided = any(axis.stride > 1 for axis in axes)
+        copying = images * math.prod(extents) * depth * (0.3 if channels >= lanes else 1) * strided
+        transforms = rows * vectors * _TRANSFORM_CYCLES
+        return (
+            math.prod(a.points for a in axes) * (product_cycles(rows, depth) + transforms) + copying
+        )
+
+    every = product(*map(_options, lengths, node.attrs["strides"], node.attrs["dilations"]))
+    fitting = [axes for axes in every if 1 < math.prod(a.points for a in axes) <= _MOST_POINTS]
+    direct = product_cycles(images * math.prod(extents), math.prod(lengths) * channels)
+    ranked = {_label(a): a for a in sorted(fitting, key=cycles)[:4] if cycles(a) < 1.5 * direct}
+    if not ranked or channels * math.prod(node.attrs["strides"]) < lanes:
+        return None
+    best = next(iter(ranked))
+    default = best if cycles(ranked[best]) < _WORTHWHILE * direct else "direct"
+    return ranked.get(plan.knob("patch", default, ["direct", *ranked]))
+
+
+def _label(axes: Sequence[Axis]) -> str:
+    return "x".join(f"F({axis.outputs},{axis.taps})" for axis in axes)

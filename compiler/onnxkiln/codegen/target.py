@@ -1,0 +1,83 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from onnxkiln_runtime import cpu
+from onnxkiln_runtime.errors import Unsupported
+
+X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
+
+# Code uses the best of these levels and extras that the CPU has, and nothing else. So an artifact
+# runs on every CPU of its level, whatever a hypervisor hides.
+_V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
+_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+_LEVELS = {
+    X86: {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "x86-64": ()},
+    ARM: {"generic": ("neon",)},
+}
+_EXTRAS = {"x86-64-v4": ("avx512vnni",), "x86-64-v3": ("avxvnni",)}
+_ALIASES = {"aarch64": "generic", "arm64": "generic", "x86_64": "x86-64"}
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: tuple[str, ...]
+    cache_bytes: int  # Of one core's second-level cache.
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.triple == ARM or "avx512f" in self.features else 16
+
+    def lanes(self, itemsize: int = 4) -> int:
+        return self.vector_bytes // max(itemsize, 4)
+
+    def for_tvm(self, opt_level: int) -> Any:
+        features = [f"+{name}" for name in self.features]
+        options = {"mtriple": self.triple, "mcpu": self.cpu, "mattr": features}
+        return tvm.target.Target({"kind": "llvm", "opt-level": opt_level, **options})
+
+
+@cache
+def find_target(name: str | None) -> Target:
+    """This machine, or the CPU or architecture with this LLVM name."""
+    cache_bytes = 512 << 10
+    if name in (None, "native"):
+        triple, available = cpu.triple(), cpu.features()
+        with contextlib.suppress(OSError, ValueError):
+            size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+            cache_bytes = min(max(int(size.strip().removesuffix("K")), 256), 2048) << 10
+    else:
+        triple, available = _describe(_ALIASES.get(str(name), str(name)))
+    if triple not in _LEVELS:
+        raise Unsupported(f"Cannot build for {triple}: only Linux on x86-64 and aarch64.")
+    level, features = next(item for item in _LEVELS[triple].items() if available >= set(item[1]))
+    extras = tuple(extra for extra in _EXTRAS.get(level, ()) if extra in available)
+    return Target(triple, level, features + extras, cache_bytes)
+
+
+def _describe(name: str) -> tuple[str, frozenset[str]]:
+    codegen = tvm.target.codegen
+    for triple in (ARM, X86):
+        options = {"kind": "llvm", "mtriple": triple}
+        if name in codegen.llvm_get_cpu_archlist(tvm.target.Target(options)):
+            found = codegen.llvm_get_cpu_features(tvm.target.Target(options | {"mcpu": name}))
+            return triple, frozenset(map(str, found)) | {"neon"}
+    raise Unsupported(
+        f"Unknown CPU {name!r}. Give aarch64, x86-64, x86-64-v2, x86-64-v3, x86-64-v4, "
+        "or LLVM's name for a CPU of those architectures, such as znver3 or neoverse-n1."
+    )

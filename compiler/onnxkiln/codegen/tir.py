@@ -1,0 +1,143 @@
+"""Builds one TIR function a statement at a time.
+
+Nodes are constructed directly and no TVM pass runs on them: TVM's simplifier is not IEEE-safe,
+and our own sizes are already canonical.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeAlias
+
+import tvm
+from tvm import tirx
+
+Tir: TypeAlias = Any
+
+_C_CALLING_CONVENTION = 1
+
+
+def typed(scalar: str, lanes: int) -> str:
+    return scalar if lanes == 1 else f"{scalar}x{lanes}"
+
+
+@cache
+def integer(value: int, scalar: str = "int64") -> Tir:
+    return tirx.const(value, scalar)
+
+
+def lanes_of(value: Tir) -> int:
+    return int(value.ty.dtype.lanes)
+
+
+def splat(value: Tir, lanes: int) -> Tir:
+    return value if lanes_of(value) == lanes else tirx.Broadcast(value, lanes)
+
+
+def shuffle(vectors: Sequence[Tir], positions: Sequence[int]) -> Tir:
+    return tirx.Shuffle(list(vectors), [integer(position, "int32") for position in positions])
+
+
+def intrinsic(result: str, name: str, *arguments: Tir) -> Tir:
+    return tirx.call_llvm_pure_intrin(result, name, *arguments)
+
+
+def call(result: str, name: str, *arguments: Tir) -> Tir:
+    return tirx.call_extern(result, name, *arguments)
+
+
+def address_of(array: Tir, position: Tir) -> Tir:
+    """As an integer, which is how addresses travel between generated functions."""
+    return tirx.reinterpret("uint64", tirx.address_of(tirx.BufferLoad(array, [position])))
+
+
+class FunctionBuilder:
+    def __init__(self, name: str, parameters: int) -> None:
+        """A C function of int64 parameters that returns an int32 status."""
+        self.name = name
+        self.parameters = [tirx.Var(f"p{i}", "int64") for i in range(parameters)]
+        self._bodies: list[list[Tir]] = [[]]
+
+    def emit(self, statement: Tir) -> None:
+        self._bodies[-1].append(statement)
+
+    def bind(self, value: Tir) -> Tir:
+        variable = tirx.Var("v", value.ty)
+        self.emit(tirx.Bind(variable, value))
+        return variable
+
+    @contextmanager
+    def nested(self, wrap: Callable[[Tir], Tir]) -> Iterator[None]:
+        """The statements emitted inside become the body that `wrap` is given."""
+        self._bodies.append([])
+        yield
+        body = _sequence(self._bodies.pop())
+        self.emit(wrap(body))
+
+    def if_(self, condition: Tir) -> Any:
+        return self.nested(lambda body: tirx.IfThenElse(condition, body, None))
+
+    def else_(self) -> Any:
+        """Directly after an `if_`."""
+        before = self._bodies[-1].pop()
+        return self.nested(lambda body: tirx.IfThenElse(before.condition, before.then_case, body))
+
+    @contextmanager
+    def for_(self, extent: Tir) -> Iterator[Tir]:
+        variable = tirx.Var("i", extent.ty)
+        start = integer(0, str(extent.ty.dtype))
+        with self.nested(lambda body: tirx.For(variable, start, extent, tirx.ForKind.SERIAL, body)):
+            yield variable
+
+    def while_(self, condition: Tir) -> Any:
+        return self.nested(lambda body: tirx.While(condition, body))
+
+    def fail(self) -> None:
+        """Return -1. TVM compiles no other status but 0."""
+        self.emit(tirx.Evaluate(tirx.tvm_throw_last_error()))
+
+    def fail_if(self, condition: Tir) -> None:
+        with self.if_(condition):
+            self.fail()
+
+    def call_checked(self, name: str, *arguments: Tir) -> None:
+        self.fail_if(tirx.NE(call("int32", name, *arguments), integer(0, "int32")))
+
+    def allocate(self, name: str, *arguments: Tir) -> Tir:
+        """The address that one of the context's allocators gives."""
+        address = self.bind(call("int64", name, *arguments))
+        self.fail_if(tirx.EQ(address, integer(0)))
+        return address
+
+    def call(self, name: str, *arguments: Tir) -> None:
+        self.emit(tirx.Evaluate(call("int32", name, *arguments)))
+
+    def stack_array(self, scalar: str, count: int) -> Tir:
+        array = tirx.decl_buffer((count,), scalar, "local", scope="local", layout=None)
+        self.emit(tirx.AllocBuffer(array))
+        return array
+
+    def array_at(self, address: Tir, scalar: str) -> Tir:
+        """Arrays made by different calls are taken not to overlap."""
+        pointer = tvm.ir.PointerType(tvm.ir.PrimType(scalar), "global")
+        data = self.bind(tirx.reinterpret(pointer, tirx.Cast("uint64", address)))
+        array = tirx.decl_buffer((integer(2**62),), scalar, "array", data=data, layout=None)
+        self.emit(tirx.DeclBuffer(array, data=data))
+        return array
+
+    def finish(self) -> Tir:
+        self.emit(tirx.Return(integer(0, "int32")))
+        function = tirx.PrimFunc(
+            self.parameters, _sequence(self._bodies[0]), tvm.ir.PrimType("int32")
+        )
+        return function.with_attr(
+            {"global_symbol": self.name, "calling_conv": _C_CALLING_CONVENTION}
+        )
+
+
+def _sequence(statements: list[Tir]) -> Tir:
+    if len(statements) > 1:
+        return tirx.SeqStmt(statements)
+    return statements[0] if statements else tirx.Evaluate(integer(0))
