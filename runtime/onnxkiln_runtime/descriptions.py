@@ -8,7 +8,7 @@ class NodeArg:
     def __init__(self, port: Port) -> None:
         self.name = port.name
         self.type = type_string(port)
-        self.shape = list(port.shape) if port.kind == "tensor" else []
+        self.shape = list(port.shape) if port.kind in ("tensor", "unranked") else []
 
     def __repr__(self) -> str:
         return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"

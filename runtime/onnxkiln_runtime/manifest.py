@@ -20,7 +20,7 @@ class Port:
     dtype: str  # As NumPy or ml_dtypes names it, or "string". For a map, the type of the values.
     rank: int  # Of the tensor, or of a sequence's elements.
     shape: Sequence[int | str | None] = ()  # As declared. An input's integers are enforced.
-    kind: str = "tensor"  # Or "sequence", "zipmap" (outputs) or "map" (inputs).
+    kind: str = "tensor"  # Or "sequence", "map" (inputs), "zipmap" or "unranked" (outputs).
     optional: bool = False
     denotations: Sequence[str] = ()
     default: dict[str, Any] | None = None  # {"offset", "shape"} in the weights.

@@ -64,6 +64,8 @@ def native_tensors(port: Port) -> list[NativeTensor]:
     parts: list[tuple[str, Sequence[int]]] = [("bool", [])] if port.optional else []
     if port.kind == "sequence":
         parts += [(port.dtype, [FREE_SIZE]), ("int64", [FREE_SIZE, port.rank])]
+    elif port.kind == "unranked":
+        parts += [(port.dtype, [FREE_SIZE]), ("int64", [FREE_SIZE])]
     elif port.kind == "map":
         parts += [(port.key_dtype or "int64", [FREE_SIZE]), (port.dtype, [FREE_SIZE])]
     else:
@@ -154,12 +156,15 @@ def from_native(port: Port, tensors: Iterator[Array], table: StringTable) -> Any
     """The value of one output, which takes its native tensors from `tensors`."""
     present = next(tensors) if port.optional else True
     data = next(tensors)
-    shapes = next(tensors).tolist() if port.kind == "sequence" else []
+    shapes = next(tensors).tolist() if port.kind in ("sequence", "unranked") else []
     if not present:
         return None
     if port.dtype == STRING:
         data = table.strings(data)
+    if port.kind == "unranked":
+        return data.reshape(shapes)
     if port.kind == "sequence":
+        shapes = [[size for size in shape if size >= 0] for shape in shapes]  # -1 is no axis.
         bounds = pairwise(accumulate(map(prod, shapes), initial=0))
         return [data[begin:end].reshape(shape) for (begin, end), shape in zip(bounds, shapes)]
     if port.kind == "zipmap":

@@ -23,7 +23,10 @@ class Listed:
 
 @dataclass(frozen=True)
 class Packed:
-    """A sequence of any length: all its elements in one vector, and a row for each shape."""
+    """A sequence of any length: all its elements in one vector, and a row for each shape.
+
+    A shape with fewer axes than the others ends in -1s.
+    """
 
     values: Value
     shapes: Value
@@ -83,7 +86,7 @@ def form_of(item: Item) -> Form:
         case Value():
             return Form("tensor", item.dtype, item.rank)
         case Listed(dtype, items):
-            return Form("sequence", dtype, items[0].rank if items else None)
+            return Form("sequence", dtype, max((x.rank for x in items), default=None))
         case Packed(values, shapes):
             assert isinstance(shapes.shape[1], int)
             return Form("sequence", values.dtype, shapes.shape[1])
@@ -101,9 +104,10 @@ def form_of(item: Item) -> Form:
 def common_form(a: Form, b: Form) -> Form | None:
     """The form that holds both, or None if their ranks differ."""
     require((a.kind, a.dtype, a.labels) == (b.kind, b.dtype, b.labels), f"{a} meets {b}")
-    if None not in (a.rank, b.rank) and a.rank != b.rank:
+    ranks = {form.rank for form in (a, b) if form.rank is not None}
+    if len(ranks) > 1 and a.kind != "sequence":
         return None
-    return replace(a, rank=b.rank if a.rank is None else a.rank, optional=a.optional or b.optional)
+    return replace(a, rank=max(ranks, default=None), optional=a.optional or b.optional)
 
 
 def shape_of(x: Value) -> Value:
@@ -116,16 +120,14 @@ def flat(x: Value) -> Value:
 
 def pack(sequence: Listed | Packed, rank: int) -> Packed:
     if isinstance(sequence, Packed):
-        require(sequence.shapes.shape[1] == rank, _ONE_RANK)
-        return sequence
+        missing = rank - sequence.shapes.shape[1]
+        return Packed(sequence.values, ops.pad(sequence.shapes, [(0, 0), (0, missing)], -1))
     items = sequence.items
-    require(all(x.rank == rank for x in items), _ONE_RANK)
     values = ops.concat([ops.full([0], 0, sequence.dtype), *map(flat, items)], 0)
-    shapes = ops.constant([size for x in items for size in x.shape], I64)
+    shapes = ops.constant(
+        [size for x in items for size in (*x.shape, *[-1] * (rank - x.rank))], I64
+    )
     return Packed(values, ops.reshape(shapes, [len(items), rank]))
-
-
-_ONE_RANK = "the tensors of this sequence must have one rank"
 
 
 def to_tensors(item: Item, form: Form) -> list[Value]:

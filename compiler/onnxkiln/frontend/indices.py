@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from onnxkiln_passes.ir import control, ops, sizes
+from onnxkiln_passes.ir.dtypes import I64
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.primitives import put
@@ -30,6 +31,11 @@ def checked_size(size: Size) -> Size:
         return ops.name_size(size)
     control.check(1 - sizes.less(size, 0), "a size would be {0}", size)
     return size
+
+
+def size_of(x: Value) -> Size:
+    """The one number in `x`, truncated, as the length of an axis."""
+    return checked_size(single(ops.to_sizes(x.astype(I64))))
 
 
 def wrapped(position: Size, length: Size) -> Size:

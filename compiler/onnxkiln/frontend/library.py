@@ -62,8 +62,8 @@ class Library:
             or find_converter(node.domain, node.op_type, node.opset)
         )
 
-    def require_support(self, graph: SourceGraph) -> None:
-        """Refuse a model with operators that we lack, and list them all."""
+    def lacking(self, graph: SourceGraph) -> dict[str, list[str]]:
+        """Each operator that is not supported, with the names of its nodes."""
         lacking: dict[str, list[str]] = defaultdict(list)
         checked: set[SourceGraph] = set()
 
@@ -84,7 +84,10 @@ class Library:
                     lacking[f"{name} (opset {node.opset})"].append(node.name)
 
         visit(graph, ())
-        if lacking:
+        return dict(lacking)
+
+    def require_support(self, graph: SourceGraph) -> None:
+        if lacking := self.lacking(graph):
             lines = [f"  {name}: {_some(nodes)}" for name, nodes in sorted(lacking.items())]
             raise Unsupported("\n".join(["these operators are not supported:", *lines]))
 
@@ -112,7 +115,9 @@ class Library:
                 [_type_of(item).SerializeToString() for item in inputs],
             )
         require(body, "its inputs or attributes are not valid")
-        return self._decoder.function(onnx.FunctionProto.FromString(body), defaults)
+        function = onnx.FunctionProto.FromString(body)
+        del function.output[len(node.outputs) :]
+        return self._decoder.function(function, defaults)
 
 
 def _some(names: Sequence[str]) -> str:

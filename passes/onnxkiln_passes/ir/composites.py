@@ -38,7 +38,10 @@ def softmax(x: Value, *, axis: int) -> Value:
 @Composite
 def log_softmax(x: Value, *, axis: int) -> Value:
     shifted = _shifted(x, axis)
-    return shifted - x.apply("log", _sum(x.apply("exp", shifted), axis))
+    # The maximum's own term is left out of the sum, where it would drown the small ones.
+    peak = x.apply("equal", shifted, 0)
+    others = _sum(x.apply("select", peak, 0, x.apply("exp", shifted)), axis)
+    return shifted - x.apply("log1p", others + (_sum(peak.astype(x.dtype), axis) - 1))
 
 
 @Composite

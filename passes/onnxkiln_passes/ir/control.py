@@ -28,7 +28,8 @@ FUSED = Op("fused")  # One kernel. Its region takes the operands and uses nothin
 
 def check(condition: Size, message: str, a: Size = 0, b: Size = 0) -> None:
     """Fail unless `condition` holds: now, if it never can. `{0}` and `{1}` become `a` and `b`."""
-    require(condition != 0, message.replace("{0}", str(a)).replace("{1}", str(b)))
+    if condition == 0:
+        require(False, message.replace("{0}", str(a)).replace("{1}", str(b)))
     if condition != 1:
         CHECK.append([], {"condition": condition, "message": message, "values": (a, b)}, [])
 

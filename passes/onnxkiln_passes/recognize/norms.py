@@ -96,4 +96,16 @@ def softmax(weights: Value, total: Value) -> Value | None:
     return None
 
 
-RULES = (rms_norm_by_division, rms_norm_by_reciprocal, layer_norm, softmax)
+@rule("sub")
+def log_softmax(shifted: Value, log_total: Value) -> Value | None:
+    logarithm = private(log_total, "log")
+    found = logarithm and _reduction(logarithm.operands[0], "add")
+    if not (found and (power := private(found[0], "exp")) and power.operands[0] is shifted):
+        return None
+    match made_by(shifted, "sub"), found[1]:
+        case Node(_, [x, largest]), [axis] if _reduction(largest, "max") == (x, (axis,)):
+            return composites.log_softmax(x, axis=axis)
+    return None
+
+
+RULES = (rms_norm_by_division, rms_norm_by_reciprocal, layer_norm, softmax, log_softmax)

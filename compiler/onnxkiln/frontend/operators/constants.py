@@ -11,7 +11,7 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Size
 
 from ..containers import Item
-from ..indices import along, checked_size, from_data, ramp, single
+from ..indices import along, checked_size, from_data, ramp, single, size_of
 from ..registry import Site, Static, converts
 from ..tensors import dtype_of
 from .arithmetic import like
@@ -76,8 +76,7 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
         steps = (limit.astype(F64) - start.astype(F64)) / delta.astype(F64)
         usable = single(ops.to_sizes(abs(steps) < sizes.LARGEST))
         control.check(usable, "a Range has a step of zero, or too many elements")
-        whole = ops.maximum(ops.apply("ceil", steps), 0).astype(I64)
-        count = checked_size(single(ops.to_sizes(whole)))
+        count = size_of(ops.maximum(ops.apply("ceil", steps), 0))
     return like(
         ramp(count).astype(ops.widen(start).dtype) * ops.widen(delta) + ops.widen(start), start
     )
@@ -85,7 +84,7 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 
 @converts("OneHot")
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
-    count = checked_size(single(ops.to_sizes(depth.astype(I64))))
+    count = size_of(depth)
     axis = ops.normalize_axis(axis, indices.rank + 1)
     hot = ops.unsqueeze(indices.astype(I64), [axis])
     hot = ops.where(hot < 0, hot + ops.from_size(count), hot)

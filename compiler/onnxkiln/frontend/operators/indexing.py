@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from onnxkiln_passes.ir import ops, sizes
 from onnxkiln_passes.ir.dtypes import BOOL, I64
 from onnxkiln_passes.ir.errors import require
@@ -10,7 +13,7 @@ from onnxkiln_passes.ir.graph import Value
 from ..containers import flat
 from ..indices import along, element, ramp
 from ..registry import converts
-from .arithmetic import floor_mod
+from .arithmetic import floor_mod, like
 
 
 @converts("Gather")
@@ -36,27 +39,37 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return ops.gather(x, *batches, *_coordinates(indices))
 
 
-def _combiner(reduction: str, x: Value) -> str | None:
+def _scattered(write: Callable[..., Value], x: Value, updates: Value, reduction: str) -> Value:
+    """`write(x, updates, combine=...)` for one of ONNX's reductions."""
+    if reduction == "mean":
+        wide = I64 if x.dtype.is_integer else ops.widen(x).dtype
+        sums = write(x.astype(wide), updates.astype(wide), combine="add")
+        counts = write(*(ops.full(y.shape, 1, wide) for y in (x, updates)), combine="add")
+        return like((sums - floor_mod(sums, counts) if wide is I64 else sums) / counts, x)
     require(reduction in ("none", "add", "mul", "max", "min"), f"{reduction!r} is not a reduction")
     if x.dtype is BOOL:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
-    return None if reduction == "none" else reduction
+    return write(x, updates, combine=None if reduction == "none" else reduction)
 
 
 @converts("Scatter", "ScatterElements")
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    return ops.put_along_axis(x, updates, indices, axis, _combiner(reduction, x))
+    return _scattered(
+        partial(ops.put_along_axis, indices=indices, axis=axis), x, updates, reduction
+    )
 
 
 @converts("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    if indices.shape[-1] == 0:
+    def write(x: Value, updates: Value, combine: str | None) -> Value:
+        if places := _coordinates(indices):
+            return ops.scatter(x, updates, *places, combine=combine)
         whole = ops.full(indices.shape[:-1], 0, I64)
-        result = ops.scatter(ops.unsqueeze(x, [0]), updates, whole, combine=_combiner(reduction, x))
-        return ops.squeeze(result, [0])
-    return ops.scatter(x, updates, *_coordinates(indices), combine=_combiner(reduction, x))
+        return ops.squeeze(ops.scatter(ops.unsqueeze(x, [0]), updates, whole, combine=combine), [0])
+
+    return _scattered(write, x, updates, reduction)
 
 
 @converts("TensorScatter")

@@ -37,7 +37,8 @@ def gemm(
     trans_a: int = 0,
     trans_b: int = 0,
 ) -> Value:
-    require(a.rank == b.rank == 2, f"it takes two matrices, not {a.type} and {b.type}")
+    require(b.rank == 2, f"B must be a matrix, not {b.type}")
+    trans_a = trans_a and a.rank > 1
     product = ops.matmul(ops.swap_last(a) if trans_a else a, ops.swap_last(b) if trans_b else b)
     product = _scaled(product, alpha)
     return product if c is None or beta == 0 else product + _scaled(c, beta)

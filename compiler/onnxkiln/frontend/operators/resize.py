@@ -15,7 +15,7 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.primitives import put
 from onnxkiln_passes.ir.sizes import Size
 
-from ..indices import along, checked_size, element, ramp, single
+from ..indices import along, checked_size, element, ramp, single, size_of
 from ..registry import Static, converts
 from .arithmetic import clamp, like
 from .reductions import sum_over
@@ -26,10 +26,6 @@ _EXACT_DENOMINATOR = 256
 
 def _floor(x: Value) -> Value:
     return ops.apply("floor", x)
-
-
-def _to_size(x: Value) -> Size:
-    return checked_size(single(ops.to_sizes(x.astype(I64))))
 
 
 def _number(x: Value) -> float | None:
@@ -142,7 +138,7 @@ class _Method:
         require(self.mode in ("linear", "cubic"), f"{self.mode!r} is not a mode")
         narrowing = ops.minimum(axis.scale, 1) if self.antialias else ops.constant(1, F32)
         radius = (2 if self.mode == "cubic" else 1) / ops.where(narrowing > 0, narrowing, 1)
-        reach = _to_size(ops.apply("ceil", radius))
+        reach = size_of(ops.apply("ceil", radius))
         places = _floor(source) + (ramp(2 * reach) - ops.from_size(reach - 1)).astype(F32)
         distance = (places - source) * narrowing
         if self.mode == "cubic":
@@ -164,7 +160,7 @@ def _scaled_size(size: Size, scale: Value) -> Size:
         ratio = Fraction(number)
         if ratio.denominator <= _EXACT_DENOMINATOR:
             return size * ratio.numerator // ratio.denominator
-    return _to_size(ops.from_size(size, F32) * scale)
+    return size_of(ops.from_size(size, F32) * scale)
 
 
 def _ratio(after: Size, before: Size) -> Value:
@@ -196,7 +192,7 @@ def resize(
                 keep_aspect_ratio_policy
             ]
             factors = [reduce(choose, factors)] * count
-            after = [_to_size(factors[0] * ops.from_size(size, F32) + 0.5) for size in before]
+            after = [size_of(factors[0] * ops.from_size(size, F32) + 0.5) for size in before]
     else:
         require(scales is not None, "it needs scales or sizes")
         assert scales is not None

@@ -1,0 +1,149 @@
+"""Fourier transforms, as matrix products. A complex number is a last axis of size two."""
+
+from __future__ import annotations
+
+import math
+
+import onnx
+
+from onnxkiln_passes.ir import control, ops, sizes
+from onnxkiln_passes.ir.dtypes import F64, I64
+from onnxkiln_passes.ir.errors import require
+from onnxkiln_passes.ir.graph import Value
+from onnxkiln_passes.ir.primitives import put
+from onnxkiln_passes.ir.sizes import Size
+
+from ..indices import checked_position, checked_size, on_axis, ramp, single, size_of
+from ..registry import Static, converts
+from ..tensors import dtype_of
+from .arithmetic import like
+
+_LONGEST_DIRECT = 256
+
+
+def _turns(steps: Value, length: Size, sign: int) -> tuple[Value, Value]:
+    """The cosine and sine of `steps / length` whole turns."""
+    whole = ops.from_size(sizes.maximum(length, 1))
+    angle = ops.apply("rem", steps, whole).astype(F64) / whole.astype(F64) * (sign * 2 * math.pi)
+    return ops.apply("cos", angle), ops.apply("sin", angle)
+
+
+def _direct(x: Value, sign: int) -> Value:
+    *batch, length, parts = x.shape
+    cos, sin = _turns(ramp(length, 0, 4) * ramp(length, 2, 4), length, sign)
+    source, target = ramp(parts, 1, 4), ramp(2, 3, 4)
+    matrix = ops.where(ops.equal(source, target), cos, ops.where(source < target, sin, -sin))
+    rows = ops.reshape(x, [sizes.product(batch), length * parts])
+    product = ops.matmul(rows, ops.reshape(matrix.astype(x.dtype), [length * parts, length * 2]))
+    return ops.reshape(product, [*batch, length, 2])
+
+
+def _radix(length: Size) -> Size:
+    """The largest short factor of `length` that is at most its square root."""
+    trial, whole = ramp(_LONGEST_DIRECT).astype(F64) + 1, ops.from_size(length, F64)
+    divides = ops.equal(ops.apply("rem", whole, trial), 0) & (trial * trial <= whole)
+    return size_of(ops.reduce(ops.where(divides, trial, 1), "max", [0]))
+
+
+def _transform(x: Value, sign: int) -> Value:
+    """Along the axis before the last. A long one is split in two, as Cooley and Tukey do."""
+    *batch, length, parts = x.shape
+    radix = 1 if sizes.at_most(length, _LONGEST_DIRECT) else _radix(length)
+    if radix == 1:
+        return _direct(x, sign)
+    rest = ops.name_size(length // radix)
+    y = _direct(ops.move_axis(ops.reshape(x, [*batch, radix, rest, parts]), -3, -2), sign)
+    cos, sin = (
+        t.astype(x.dtype) for t in _turns(ramp(rest, 0, 3) * ramp(radix, 1, 3), length, sign)
+    )
+    real, imaginary = (ops.narrow(y, -1, k, 1) for k in (0, 1))
+    y = ops.concat([real * cos - imaginary * sin, real * sin + imaginary * cos], -1)
+    y = (_transform if isinstance(rest, int) else _direct)(ops.move_axis(y, -3, -2), sign)
+    return ops.reshape(ops.move_axis(y, -3, -2), [*batch, length, 2])
+
+
+def _fitted(x: Value, length: Size) -> Value:
+    """Cut, or padded with zeros, along the axis before the last."""
+    return ops.pad(x, put([(0, 0)] * x.rank, x.rank - 2, (0, length - x.shape[-2])))
+
+
+def _dft(x: Value, length: Size | None, inverse: int, onesided: int) -> Value:
+    given, parts = x.shape[-2:]
+    control.check(
+        sizes.less(0, parts) * sizes.less(parts, 3), "the last size is {0}, not 1 or 2", parts
+    )
+    if length is None:
+        length = 2 * (given - 1) if inverse and onesided else given
+    length = checked_size(length)
+    wide = _fitted(ops.widen(x), length)
+    if not inverse:
+        spectrum = _transform(wide, -1)
+        return like(_fitted(spectrum, length // 2 + 1) if onesided else spectrum, x)
+    if onesided:  # Each frequency but the first and the middle one also stands for its mirror.
+        doubled, whole = ramp(length, 0, 2) * 2, ops.from_size(length)
+        alone = ops.equal(doubled, 0) | ops.equal(doubled, whole)
+        wide = ops.where(alone, wide, ops.where(doubled < whole, wide * 2, 0))
+    signal = _transform(wide, 1) / ops.from_size(length, wide.dtype)
+    return like(ops.narrow(signal, -1, 0, 1) if onesided else signal, x)
+
+
+@converts("DFT")
+def dft_17(
+    x: Value, length: Static = (), *, axis: int = 1, inverse: int = 0, onesided: int = 0
+) -> Value:
+    return dft(x, length, (axis,), inverse=inverse, onesided=onesided)
+
+
+@converts("DFT", since=20)
+def dft(
+    x: Value, length: Static = (), axis: Static = (-2,), *, inverse: int = 0, onesided: int = 0
+) -> Value:
+    def build(axis: int) -> Value:
+        y = _dft(ops.move_axis(x, axis, -2), single(length) if length else None, inverse, onesided)
+        return ops.move_axis(y, -2, axis)
+
+    return on_axis(checked_position(single(axis), x.rank, "axis"), x.rank - 1, build)
+
+
+@converts("STFT")
+def stft(
+    signal: Value,
+    step: Static,
+    window: Value | None = None,
+    length: Static = (),
+    *,
+    onesided: int = 1,
+) -> Value:
+    signal = ops.unsqueeze(signal, [2]) if signal.rank == 2 else signal
+    require(signal.rank == 3, "the signal must have three axes")
+    hop = checked_size(single(step))
+    control.check(sizes.less(0, hop), "the frame step must be positive")
+    size = checked_size(single(length)) if length else signal.shape[1]
+    if window is not None:
+        window = ops.require_shape(window, [size], "the window's size") if length else window
+        size = window.count
+    frames = ops.window(signal, 1, size, hop)
+    return _dft(ops.swap_last(frames if window is None else frames * window), None, 0, onesided)
+
+
+@converts("MelWeightMatrix")
+def mel_weight_matrix(
+    bands: Static,
+    length: Static,
+    rate: Value,
+    lowest: Value,
+    highest: Value,
+    *,
+    output_datatype: int = onnx.TensorProto.FLOAT,
+) -> Value:
+    count, size = checked_size(single(bands)), checked_size(single(length))
+    low, high = (ops.apply("log1p", hertz.astype(F64) / 700) for hertz in (lowest, highest))
+    mels = ramp(count + 2).astype(F64) * (high - low) / ops.from_size(count + 2, F64) + low
+    bins = ops.apply("expm1", mels) * 700 * ops.from_size(size + 1, F64) / rate.astype(F64)
+    left, centre, right = (ops.narrow(bins.astype(I64), 0, k, count).astype(F64) for k in range(3))
+    place = ramp(size // 2 + 1, 0, 2).astype(F64)
+    slope = ops.where(
+        place < centre, (place - left) / (centre - left), (right - place) / (right - centre)
+    )
+    weights = ops.where(ops.equal(place, centre), 1, ops.maximum(slope, 0))
+    return weights.astype(dtype_of(output_datatype))
