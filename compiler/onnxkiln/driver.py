@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,9 @@ from .options import CompileOptions
 Observer = Callable[[str, Function], None]
 
 _ONE_AT_A_TIME = threading.RLock()  # Sizes and formulas are interned in one table.
+_DEEPEST_CALL = (
+    6000  # Formulas are read recursively. Fusion bounds their depth, whatever the model.
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +60,7 @@ def compile(
     report = progress or (lambda *_: None)
     _check_destination(model, path)
     target = find_target(chosen.cpu)
-    with _ONE_AT_A_TIME:
+    with _compiling():
         imported, pass_seconds = lower(model, chosen, progress=report)
         memory = plan_memory(imported.function, reuse=chosen.mem_pattern)
         program = generate(imported.function, memory, target, lambda _: {}, report)
@@ -74,6 +79,17 @@ def compile(
         features=target.features,
         pass_seconds=pass_seconds,
     )
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    with _ONE_AT_A_TIME:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _DEEPEST_CALL))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
 
 
 def lower(

@@ -16,7 +16,7 @@ from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.dtypes import BOOL, I64, U32, DType
 from onnxkiln_passes.ir.expr import Apply, Buffer, Const, Expr, Index, Load, Lookup, Reduce, When
 from onnxkiln_passes.ir.sizes import Counter, Extreme, Poly, Quotient, Size, Symbol
-from onnxkiln_passes.ir.term import Term, substitute, terms_in, walk
+from onnxkiln_passes.ir.term import Term, substitute, walk
 
 from . import lowering, reductions, tir
 from .lanes import Lane, Register, lane_of, lanes_in
@@ -221,7 +221,7 @@ class Emitter:
             if not isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm):
                 value = self.function.bind(value)
             self.define(term, value)
-            inner = walk(term) if isinstance(term, Reduce | When) else (term, *terms_in(term.parts))
+            inner = walk(term) if isinstance(term, Reduce | When) else (term, *term.children)
             if any(
                 t in self._changing or (isinstance(t, Load) and t.buffer.mutable) for t in inner
             ):
@@ -358,4 +358,6 @@ def _is_size(term: Term) -> bool:
 def _depth(monomial: Sequence[Term]) -> int:
     """When the youngest symbol in a monomial was named."""
     names = [s.name for atom in monomial for s in atom.free]
-    return max((int(name[1:]) for name in names if name[0] == "t"), default=0)
+    return max(
+        (int(name[1:]) for name in names if name[0] == "t" and name[1:].isdigit()), default=0
+    )

@@ -15,6 +15,7 @@ from .errors import require
 from .term import Term
 
 LARGEST = 2**48  # No address space holds a longer axis.
+_REMEMBERED = 1 << 15
 
 
 class Atom(Term):
@@ -113,15 +114,8 @@ class Poly(Term):
     __match_args__ = ("terms",)
     terms: tuple[tuple[Monomial, int], ...]
 
-    def derive(self) -> None:
-        self.low: float = 0
-        self.high: float = 0
-        for monomial, factor in self.terms:
-            ends: Sequence[float] = (factor,)
-            for atom in monomial:
-                ends = [a * b if a and b else 0 for a in ends for b in (atom.low, atom.high)]
-                ends = (min(ends), max(ends))
-            self.low, self.high = self.low + ends[0], self.high + ends[-1]
+    def find_children(self) -> list[Term]:
+        return [atom for monomial, _ in self.terms for atom in monomial]
 
     def rebuild(self, *parts: Any) -> Size:
         return total(
@@ -130,13 +124,10 @@ class Poly(Term):
         )
 
     def __add__(self, other: Size) -> Size:
-        return total((self, other)) if isinstance(other, int | Poly) else NotImplemented
+        return _add(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, int | Poly):
-            return NotImplemented
-        pairs = ((a, b) for a in self.terms for b in terms(other))
-        return _collect((_sorted(m + n), c * d) for (m, c), (n, d) in pairs)
+        return _multiply(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -170,6 +161,7 @@ class Poly(Term):
 
 Size: TypeAlias = int | Poly
 Shape: TypeAlias = tuple[Size, ...]
+_SIZES = (int, Poly)
 
 
 def symbol(name: str, *, signed: bool = False) -> Poly:
@@ -192,8 +184,32 @@ def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
     return size.terms if isinstance(size, Poly) else (((), size),) if size else ()
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def interval(size: Size) -> tuple[float, float]:
-    return (size.low, size.high) if isinstance(size, Poly) else (size, size)
+    low: float = 0
+    high: float = 0
+    for monomial, factor in terms(size):
+        ends: Sequence[float] = (factor,)
+        for atom in monomial:
+            ends = [a * b if a and b else 0 for a in ends for b in (atom.low, atom.high)]
+            ends = (min(ends), max(ends))
+        low, high = low + ends[0], high + ends[-1]
+    return low, high
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _add(a: Poly, b: Size) -> Size:
+    if isinstance(b, Poly):
+        return _collect(a.terms + b.terms)
+    varying, offset = (a.terms, b) if a.terms[-1][0] else (a.terms[:-1], a.terms[-1][1] + b)
+    return Poly(varying + terms(int(offset)))
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _multiply(a: Poly, b: Size) -> Size:
+    if isinstance(b, Poly):
+        return _collect((_sorted(m + n), c * d) for m, c in a.terms for n, d in b.terms)
+    return Poly(tuple((monomial, factor * int(b)) for monomial, factor in a.terms)) if b else 0
 
 
 def _sorted(monomial: Monomial) -> Monomial:
@@ -207,8 +223,13 @@ def _collect(pairs: Iterable[tuple[Monomial, int]]) -> Size:
     kept = [term for term in sums.items() if term[1]]
     if not any(monomial for monomial, _ in kept):
         return kept[0][1] if kept else 0
-    kept.sort(key=lambda term: (len(term[0]), [a.digest for a in term[0]]), reverse=True)
+    kept.sort(key=lambda term: _rank(term[0]), reverse=True)
     return Poly(tuple(kept))
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _rank(monomial: Monomial) -> tuple[int, ...]:
+    return len(monomial), *(atom.digest for atom in monomial)
 
 
 def total(sizes: Iterable[Size]) -> Size:
@@ -248,7 +269,7 @@ def _is_remainder(a: Size, b: Size) -> bool:
     return at_most(0, a) and at_most(a + 1, b)
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=_REMEMBERED)
 def floor_divide(a: Size, b: Size) -> Size:
     require(b != 0, "a size is divided by zero")
     if isinstance(b, int):
@@ -291,7 +312,7 @@ def at_most(a: Size, b: Size) -> bool:
     return _never_negative(b - a, 8)
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=_REMEMBERED)
 def _never_negative(size: Size, effort: int) -> bool:
     low, high = interval(size)
     if low >= 0 or high < 0 or not effort:

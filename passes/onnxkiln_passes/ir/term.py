@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
-from weakref import WeakValueDictionary
 
 if TYPE_CHECKING:
     from .sizes import Size, Symbol
 
-_TERMS: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+_TERMS: dict[tuple[Any, ...], weakref.ref[Any]] = {}
+_NONE: frozenset[Symbol] = frozenset()
 
 
 class Term:
@@ -18,20 +20,29 @@ class Term:
 
     __match_args__: tuple[str, ...] = ()
     parts: tuple[Any, ...]
-    digest: int  # The same in every process, unlike `hash`, so it can order terms.
+    children: list[Term]
     free: frozenset[Symbol]
 
     def __new__(cls, *parts: Any) -> Self:
         key = (cls, *parts)
-        term: Self | None = _TERMS.get(key)
+        reference = _TERMS.get(key)
+        term: Self | None = reference() if reference else None
         if term is None:
             term = object.__new__(cls)
             term.__dict__.update(zip(cls.__match_args__, parts), parts=parts)
-            term.digest = _digest((cls.__name__, parts))
-            term.free = free_symbols(parts)
+            term.children = term.find_children()
+            term.free = _NONE.union(*[child.free for child in term.children])
             term.derive()
-            _TERMS[key] = term
+            _TERMS[key] = weakref.ref(term, partial(_TERMS.pop, key))
         return term
+
+    @cached_property
+    def digest(self) -> int:
+        """The same in every process, unlike `hash`, so it can order terms."""
+        return _digest((type(self).__name__, self.parts))
+
+    def find_children(self) -> list[Term]:
+        return terms_in(self.parts)
 
     def derive(self) -> None:
         """Compute the attributes that follow from the parts."""
@@ -55,30 +66,32 @@ def _digest(part: Any) -> int:
     return part if isinstance(part, int) else zlib.crc32(str(part).encode())
 
 
-def terms_in(part: Any) -> Iterator[Term]:
+def terms_in(part: Any) -> list[Term]:
     """The outermost terms in nested tuples."""
-    if isinstance(part, Term):
-        yield part
-    elif isinstance(part, tuple):
-        for item in part:
-            yield from terms_in(item)
+    found = []
+    for item in part if isinstance(part, tuple) else (part,):
+        if isinstance(item, Term):
+            found.append(item)
+        elif isinstance(item, tuple):
+            found += terms_in(item)
+    return found
 
 
 def free_symbols(part: Any) -> frozenset[Symbol]:
-    return frozenset().union(*(term.free for term in terms_in(part)))
+    return _NONE.union(*[term.free for term in terms_in(part)])
 
 
 def walk(part: Any, descend: Callable[[Term], object] = lambda _: True) -> Iterator[Term]:
     """Each distinct term under `part`, parents first, in a repeatable order."""
     seen: set[Term] = set()
-    stack = list(terms_in(part))[::-1]
+    stack = terms_in(part)[::-1]
     while stack:
         term = stack.pop()
         if term not in seen:
             seen.add(term)
             yield term
             if descend(term):
-                stack += list(terms_in(term.parts))[::-1]
+                stack += term.children[::-1]
 
 
 def replace(part: Any, mapping: Mapping[Any, Any], touches: Callable[[Term], object]) -> Any:
