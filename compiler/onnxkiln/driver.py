@@ -15,6 +15,7 @@ from typing import Any
 from onnxkiln_passes.ir.errors import IRError
 from onnxkiln_passes.ir.graph import Function
 from onnxkiln_passes.manager import run_passes
+from onnxkiln_passes.plan_branches import plan_branches
 from onnxkiln_passes.plan_memory import plan_memory
 from onnxkiln_runtime.artifact import write_artifact
 from onnxkiln_runtime.errors import Fail, InvalidArgument, InvalidGraph
@@ -63,6 +64,8 @@ def compile(
     with _compiling():
         imported, pass_seconds = lower(model, chosen, progress=report)
         memory = plan_memory(imported.function, reuse=chosen.mem_pattern)
+        if chosen.parallel:
+            plan_branches(imported.function, memory)
         program = generate(imported.function, memory, target, lambda _: {}, report)
         report("Writing", 0, 1)
         manifest = _manifest(imported, program, target, chosen)

@@ -15,18 +15,29 @@ from .ir.graph import Block, Function, Node, Value
 from .ir.op import Op
 
 
+@dataclass(eq=False)
+class Fork:
+    """Chains of nodes that run at the same time."""
+
+    chains: list[list[Node]]
+
+
 @dataclass
 class MemoryPlan:
     # The value whose buffer a view reads.
     bases: dict[Value, Value] = field(default_factory=dict)
     # Values that are computed straight into the caller's memory, with their output's position.
     outputs: dict[Value, int] = field(default_factory=dict)
-    # The buffers to release after a node, or on entering a block.
-    releases: dict[Node | Block, list[Value]] = field(default_factory=lambda: defaultdict(list))
+    # The buffers to release after a node or a fork, or on entering a block.
+    releases: dict[Node | Fork | Block, list[Value]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
     # The buffers to release once a block's results are copied.
     leftovers: dict[Block, list[Value]] = field(default_factory=lambda: defaultdict(list))
     # For each result of a block, whether its buffer is handed over as it is, and not copied.
     handed: dict[Block, list[bool]] = field(default_factory=dict)
+    # The order of a block's nodes, where branches are planned.
+    orders: dict[Block, list[Node | Fork]] = field(default_factory=dict)
 
     def base(self, value: Value) -> Value:
         return self.bases.get(value, value)

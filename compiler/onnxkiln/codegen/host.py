@@ -12,7 +12,7 @@ from onnxkiln_passes.ir import control, sizes
 from onnxkiln_passes.ir.dtypes import I64
 from onnxkiln_passes.ir.expr import Buffer
 from onnxkiln_passes.ir.graph import Block, Function, Node, Value
-from onnxkiln_passes.plan_memory import MemoryPlan
+from onnxkiln_passes.plan_memory import Fork, MemoryPlan
 
 from . import lowering, tir
 from .frame import HostFunction, Slots
@@ -31,6 +31,7 @@ class Host:
         self.slots = Slots()
         self.functions: list[Tir] = []
         self.messages = Slots()
+        self.branches: list[str] = []
 
     def generate(self) -> list[Tir]:
         """`kiln_main`, and the functions that it calls."""
@@ -56,7 +57,7 @@ class Host:
         self._close(main, run)
         for position, output in enumerate(outputs, len(inputs)):
             code.emit(tirx.BufferStore(arguments, main[output], [tir.integer(position)]))
-        return [*self.functions, code.finish()]
+        return [*self.functions, code.finish(), self._branch_dispatcher()]
 
     def _open(self) -> HostFunction:
         code = tir.FunctionBuilder(f"kiln_part{self.slots['part', len(self.slots)]}", 2)
@@ -69,18 +70,39 @@ class Host:
     def _block(self, h: HostFunction, block: Block, outputs: Sequence[int | None]) -> list[Tir]:
         """Runs a block. The first results, one for each of `outputs`, then belong to the caller."""
         self._release(h, self.memory.releases[block])
-        nodes = [node for node in block.nodes if node.op not in VIEWS]
-        for start in range(0, len(nodes), _NODES_A_FUNCTION):
-            part = self._open() if len(nodes) > _NODES_A_FUNCTION else h
-            for node in nodes[start : start + _NODES_A_FUNCTION]:
-                self._node(part, node)
-                self._release(part, self.memory.releases[node])
-            if part is not h:
-                self._close(h, part)
+        in_order = [node for node in block.nodes if node.op not in VIEWS]
+        self._nodes(h, self.memory.orders.get(block, in_order))
         return [
             self._address(h, x) if handed else self._copy(h, x, output)
             for x, handed, output in zip(block.results, self.memory.handed[block], outputs)
         ]
+
+    def _nodes(self, h: HostFunction, nodes: Sequence[Node | Fork]) -> None:
+        for start in range(0, len(nodes), _NODES_A_FUNCTION):
+            part = self._open() if len(nodes) > _NODES_A_FUNCTION else h
+            for node in nodes[start : start + _NODES_A_FUNCTION]:
+                if isinstance(node, Fork):
+                    self._fork(part, node)
+                else:
+                    self._node(part, node)
+                self._release(part, self.memory.releases[node])
+            if part is not h:
+                self._close(h, part)
+
+    def _fork(self, h: HostFunction, fork: Fork) -> None:
+        parts = [self._open() for _ in fork.chains]
+        numbers = map(tir.integer, (len(self.branches), len(parts)))
+        self.branches += [part.code.name for part in parts]
+        for part, chain in zip(parts, fork.chains):
+            self._nodes(part, chain)
+            self.functions.append(part.code.finish())
+        h.code.call_checked("kiln_branches", h.context, *numbers, h.frame_address)
+
+    def _branch_dispatcher(self) -> Tir:
+        code = tir.FunctionBuilder("kiln_branch", 3)
+        context, number, frame = code.parameters
+        code.call_numbered(number, self.branches, context, frame)
+        return code.finish()
 
     def _node(self, h: HostFunction, node: Node) -> None:
         match node.op:

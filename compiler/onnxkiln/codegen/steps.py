@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tvm import tirx
-
 from onnxkiln_passes.ir.graph import Node, Value
 from onnxkiln_passes.ir.sizes import Symbol
 from onnxkiln_passes.plan_memory import MemoryPlan, uses
@@ -95,16 +93,5 @@ class Steps:
         """`kiln_kernel`, through which the thread pool runs a stage by its number."""
         code = tir.FunctionBuilder("kiln_kernel", 5)
         number, *arguments = code.parameters
-
-        def choose(first: int, end: int) -> None:
-            if end - first == 1:
-                code.call_checked(self.stages[first], *arguments)
-            elif end > first:
-                middle = (first + end) // 2
-                with code.if_(tirx.LT(number, tir.integer(middle))):
-                    choose(first, middle)
-                with code.else_():
-                    choose(middle, end)
-
-        choose(0, len(self.stages))
+        code.call_numbered(number, self.stages, *arguments)
         return code.finish()

@@ -105,6 +105,18 @@ class FunctionBuilder:
     def call_checked(self, name: str, *arguments: Tir) -> None:
         self.fail_if(tirx.NE(call("int32", name, *arguments), integer(0, "int32")))
 
+    def call_numbered(
+        self, number: Tir, names: Sequence[str], *arguments: Tir, first: int = 0
+    ) -> None:
+        """Call `names[number - first]`, which a binary search finds."""
+        if half := len(names) // 2:
+            with self.if_(tirx.LT(number, integer(first + half))):
+                self.call_numbered(number, names[:half], *arguments, first=first)
+            with self.else_():
+                self.call_numbered(number, names[half:], *arguments, first=first + half)
+        elif names:
+            self.call_checked(names[0], *arguments)
+
     def allocate(self, name: str, *arguments: Tir) -> Tir:
         """The address that one of the context's allocators gives."""
         address = self.bind(call("int64", name, *arguments))
