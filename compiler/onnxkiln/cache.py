@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import os
 import re
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -23,8 +22,6 @@ from .cache_key import cache_key
 DEFAULT_LIMIT_MB = 10_000
 LONGEST_COMPILE_SECONDS = 3600
 
-_compiling = threading.Lock()
-
 
 def compiled(model: Source, options: Mapping[str, Any], log: Log) -> Artifact:
     """The artifact of `model`, compiled now if the cache lacks it or holds a damaged one."""
@@ -35,11 +32,10 @@ def compiled(model: Source, options: Mapping[str, Any], log: Log) -> Artifact:
         key = cache_key(model, options, folder)
         artifact = _find(folder / f"{key}.kiln")
         if not artifact:
-            with _compiling, _locked(folder / f"{key}.lock"):
+            with _locked(folder / f"{key}.lock"):
                 if not (artifact := _find(folder / f"{key}.kiln")):
                     log.write(INFO, f"Compiling {name}")
                     artifact = _compile(model, options, folder, key)
-            prune()
     except OSError as error:
         raise Fail(
             f"Cannot compile {name} into the cache: {error}. $ONNXKILN_CACHE sets its folder."

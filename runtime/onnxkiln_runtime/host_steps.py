@@ -25,18 +25,23 @@ def describe(step: Step) -> str:
 def find_functions(manifest: Manifest, custom: Mapping[str, Function]) -> dict[int, Function]:
     """The function of each host step, by the step's index."""
     names = {index: step.host["name"] for index, step in enumerate(manifest.steps) if step.host}
+    functions: dict[int, Function] = {}
+    for index in [index for index, name in names.items() if name == "random_key"]:
+        from .random_keys import RandomKeys
+
+        functions[index] = RandomKeys()  # Its own, so that the order of steps does not matter.
+        del names[index]
     known = dict(custom)
     if any("::" not in name for name in names.values()):
-        from .random_keys import RandomKeys
         from .string_steps import STEPS
 
-        known |= STEPS | {"random_key": RandomKeys()}
+        known |= STEPS
     if missing := sorted(set(names.values()) - known.keys()):
         raise InvalidArgument(
             f"The model calls operators that are not registered: {', '.join(missing)}. "
             "Register custom operators on the SessionOptions."
         )
-    return {index: known[name] for index, name in names.items()}
+    return functions | {index: known[name] for index, name in names.items()}
 
 
 class HostSteps:

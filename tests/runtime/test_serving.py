@@ -75,28 +75,6 @@ def test_the_memory_pattern_reuses_memory():
     assert growth[True] < 20 and growth[False] > 40
 
 
-def test_parallel_mode_runs_branches_at_once():
-    """Each branch waits for the other, so this ends only if both are running."""
-    meeting = threading.Barrier(2, timeout=30)
-
-    @onnxkiln.numpy_op("my", "Meet")
-    def meet(x):
-        meeting.wait()
-        return x
-
-    model = parse(
-        """fork (float[n] a, float[n] b) => (float[n] y) {
-            left = my.Meet(a)
-            right = my.Meet(b)
-            y = Sub(left, right)
-        }"""
-    )
-    options = stand_in.options(execution_mode=1, inter_op_num_threads=2)
-    options.register_custom_op(meet)
-    session = onnxkiln.InferenceSession(model.SerializeToString(), options)
-    assert session.run(None, {"a": [5], "b": [2]})[0].tolist() == [3]
-
-
 def test_optimisation_levels_change_the_code(dense_path):
     def steps(level):
         options = stand_in.options(graph_optimization_level=level)

@@ -121,4 +121,4 @@ int32_t onnxkiln_entry(context *, int64_t *args);
 
 int32_t kiln_main(context *, int64_t *args, void *weights);
 int32_t kiln_kernel(int64_t kernel, int64_t *args, int64_t begin, int64_t end, void *scratch);
-__attribute__((weak)) int32_t kiln_branch(context *, int64_t branch, int64_t *frame);
+int32_t kiln_branch(context *, int64_t branch, int64_t *frame);
