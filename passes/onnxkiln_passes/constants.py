@@ -29,14 +29,14 @@ def sources(x: Value) -> list[Value] | None:
     found, seen = [x], {x}
     for value in found:
         node = value.producer
-        if value.data is not None:
-            if value.data.dtype == object:
-                return None
-        elif not node or not isinstance(node.op, TensorOp) or len(found) > _LONGEST_DECODE or not all(isinstance(size, int) for size in value.shape):
+        if value.data is not None and value.data.dtype != object:
+            continue
+        if not node or not isinstance(node.op, TensorOp) or len(found) > _LONGEST_DECODE:
             return None
-        else:
-            found += [operand for operand in node.operands if operand not in seen]
-            seen.update(node.operands)
+        if not all(isinstance(size, int) for size in value.shape):
+            return None
+        found += [operand for operand in dict.fromkeys(node.operands) if operand not in seen]
+        seen.update(node.operands)
     nodes = [value.producer for value in found if value.producer]
     return None if any(free_symbols(tuple(node.attrs.values())) for node in nodes) else found
 

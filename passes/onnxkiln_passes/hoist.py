@@ -56,9 +56,9 @@ def hoist_weights(function: Function) -> None:
         own = []
         for node in block.nodes:
             ready = all(x.data is not None or x.producer in weights for x in node.operands)
-            if ready and isinstance(node.op, TensorOp) and not _may_fail(node):
-                if is_known(node.result) and feeds_weights(node.result):
-                    weights[node] = None
-                    own.append(node)
+            safe = ready and isinstance(node.op, TensorOp) and not _may_fail(node)
+            if safe and is_known(node.result) and feeds_weights(node.result):
+                weights[node] = None
+                own.append(node)
         _remove(block, own)
     function.body.nodes[:0] = weights

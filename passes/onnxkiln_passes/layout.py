@@ -15,7 +15,6 @@ from .ir.primitives import Axes, inverse, take
 from .patterns import (
     made_by,
     moves_only_ones,
-    only_user,
     private,
     remake,
     repeated,
@@ -82,9 +81,9 @@ class _Layout:
         if (perm := _perm(x)) is None or node.result.rank != x.rank:
             return None
         attrs = _for_source(node.attrs, perm)
-        if node.op in NORMS and not self.unsettles(x):
-            if x.rank - 1 not in attrs.get("axes", [attrs.get("axis")]):
-                return None  # A norm is fastest along the last axis.
+        along_last = x.rank - 1 in attrs.get("axes", [attrs.get("axis")])
+        if node.op in NORMS and not (along_last or self.unsettles(x)):
+            return None  # A norm is fastest along the last axis.
         return transposed(remake(node, _source(x), *rest, **attrs), perm)
 
     def sink_through_many(self, node: Node) -> Value | None:
@@ -130,7 +129,7 @@ class _Layout:
         """Depth-to-space and its kin do move elements, but need not leave channels first."""
         (x,), shape = node.operands, node.result.shape
         parts = factors(x.shape, shape) if self.unsettles(x) and len(shape) > 2 else None
-        if parts is None or (perm := _perm(x)) is None or only_user(node.result, *NORMS):
+        if parts is None or (perm := _perm(x)) is None:
             return None
         stored = sorted(range(len(parts)), key=lambda k: perm[parts[k].old])
         longest = sorted(stored, key=lambda k: sizes.interval(parts[k].size)[1], reverse=True)
@@ -184,15 +183,18 @@ class _Layout:
 
 
 def _follows_product(x: Value, depth: int = 8) -> bool:
-    if made_by(x, p.matmul, p.conv, c.pool):
+    if made_by(x, p.matmul, p.conv, p.reduce, c.pool):
         return True
     node = made_by(x, *POINTWISE)
     wide = [y for y in node.operands if y.shape == x.shape] if node else []
     return bool(depth and wide) and _follows_product(wide[0], depth - 1)
 
 
-def layout_rules() -> list[Rule]:
-    """Rules for one sweep, to go after the canonical ones."""
+def layout_rules(*, shuffles: bool) -> list[Rule]:
+    """Rules for one sweep, to go after the canonical ones.
+
+    Take `shuffles` only once the others are done, which remove the joins that a split undoes.
+    """
     layout = _Layout()
     return [
         node_rule(*(op for op in OPS.values() if isinstance(op, TensorOp)))(layout.observe),
@@ -200,7 +202,7 @@ def layout_rules() -> list[Rule]:
         node_rule(*POINTWISE, p.concat)(layout.sink_through_many),
         node_rule(p.gather)(layout.sink_through_gather),
         node_rule(p.window)(layout.sink_through_window),
-        node_rule(p.reshape)(layout.shuffle_channels_last),
         node_rule(c.layer_norm, c.rms_norm)(layout.normalize_before_joining),
         node_rule(*POINTWISE)(layout.sink_reshape),
+        *([node_rule(p.reshape)(layout.shuffle_channels_last)] if shuffles else []),
     ]

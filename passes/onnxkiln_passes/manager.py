@@ -47,7 +47,8 @@ def recognize_composites(function: Function) -> None:
 
 
 def choose_layouts(function: Function) -> None:
-    _simplify(function, layout_rules)
+    for shuffles in (False, True):
+        _simplify(function, lambda: layout_rules(shuffles=shuffles))
 
 
 def fold_scales(function: Function) -> None:

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from .ir import primitives as p
 from .ir.builder import building, current
+from .ir.control import LOOP
 from .ir.errors import IRError
 from .ir.graph import Block, Function, Node, Origin, Value
 from .ir.op import Op, TensorOp
@@ -60,6 +61,14 @@ def _is_unused(node: Node) -> bool:
     return isinstance(node.op, TensorOp) and not node.result.users
 
 
+def _captured(body: Block) -> list[Value]:
+    """The results of outer nodes that only the inside of `body` uses."""
+    inside = {user: None for block in body.blocks() for user in (block, *block.nodes)}
+    used = dict.fromkeys(x for user in inside for x in user.operands)
+    outer = (x for x in used if x.producer and x.producer not in inside)
+    return [x for x in outer if all(user in inside for user in x.users)]
+
+
 class _Sweep:
     def __init__(self, rules: Iterable[Rule]) -> None:
         self.rules: dict[Kind, list[Rule]] = {}
@@ -83,9 +92,20 @@ class _Sweep:
                 pending += reversed(made)
             else:
                 done.append(node)
-                for region in node.regions:
-                    self.run(region)
+                self.enter(node)
         block.nodes[:] = done
+
+    def enter(self, node: Node) -> None:
+        # A loop counts as a user of what it captures, so that no rule moves work into it.
+        captured = _captured(node.regions[0]) if node.op is LOOP else []
+        for x in captured:
+            x.users[node] = None
+        for region in node.regions:
+            self.run(region)
+        for x in captured:
+            del x.users[node]
+            if x.producer and x.producer not in self.dead and _is_unused(x.producer):
+                self.remove(x.producer)
 
     def rules_for(self, node: Node) -> list[Rule]:
         found = self.rules.get(node.op, [])

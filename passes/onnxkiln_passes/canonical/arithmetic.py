@@ -6,22 +6,28 @@ import math
 
 import numpy as np
 
+from ..ir import ops
 from ..ir import primitives as p
-from ..ir.dtypes import BF16, BOOL, F32, F64, DType
+from ..ir.dtypes import BF16, BOOL, F32, F64, Array, DType
 from ..ir.graph import Node, Type, Value
 from ..patterns import is_number, made_by, number, remake, repeated
 from ..rewrite import node_rule, rule
 from .movement import repeats_only_ones
 
+# Constants up to this size, such as the ones that a group norm scales by, are tested for repeats.
+_TESTED_ELEMENTS = 64
+
+
+def _is_uniform(data: Array) -> bool:
+    if data.size == 1 or not any(data.strides):
+        return data.size > 0
+    small = data.dtype != object and 0 < data.size <= _TESTED_ELEMENTS
+    return small and data.tobytes() == data.flat[:1].tobytes() * data.size
+
 
 def unrepeated(x: Value) -> Value:
     """A smaller value that broadcasts to `x`, or else `x`."""
-    if (
-        x.data is not None
-        and x.data.size
-        and x.rank
-        and (x.data.size == 1 or not any(x.data.strides))
-    ):
+    if x.data is not None and x.rank and _is_uniform(x.data):
         return Value(Type(x.dtype, ()), data=x.data[(*[0] * x.rank, ...)])
     match x.producer:
         case Node(p.broadcast, [source]) if repeats_only_ones(source, x.shape):
@@ -100,6 +106,16 @@ def simplify_select(node: Node) -> Value | None:
     return None
 
 
+@node_rule("less_equal")
+def positions_are_not_negative(node: Node) -> Value | None:
+    """The mask that lets every query see every key, as transformers exports it."""
+    bound, x = node.operands
+    while view := made_by(x, p.reshape, p.relabel, p.broadcast):
+        (x,) = view.operands
+    always = made_by(x, p.iota) and number(bound) == 0
+    return ops.full(node.result.shape, True, BOOL) if always else None
+
+
 def _holds_every(wide: DType, narrow: DType) -> bool:
     if narrow is BOOL or BF16 in (wide, narrow):
         return narrow is BOOL or wide in (F32, F64)
@@ -136,6 +152,7 @@ RULES = (
     expand_small_power,
     cancel_double_negation,
     simplify_select,
+    positions_are_not_negative,
     merge_casts,
     merge_bitcasts,
 )

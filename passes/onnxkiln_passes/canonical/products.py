@@ -30,7 +30,7 @@ def absorb_padding(node: Node) -> Value | None:
 def multiply_rows_as_they_are(a: Value, b: Value) -> Value | None:
     """Gemm takes only matrices, so exporters flatten its rows and split them again."""
     match a.producer:
-        case Node(p.reshape, [rows]) if b.rank == 2 and rows.rank > a.rank and is_known(b):
+        case Node(p.reshape, [rows]) if a.rank == b.rank == 2 < rows.rank and is_known(b):
             if rows.shape[-1] == a.shape[-1] and rows.count == a.count:
                 return reshaped(p.matmul(rows, b), (*a.shape[:-1], b.shape[-1]))
     return None

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from . import scalars, sizes
 from .dtypes import Array, DType
 from .errors import require
-from .expr import Apply, Buffer, Const, Formula, Index, Load, Lookup, Reduce, When, grid
+from .expr import Apply, Buffer, Const, Formula, Index, Load, Lookup, Reduce, When, grid, within
 from .scalars import NotConstantError
 from .sizes import Counter, Extreme, Poly, Quotient, Shape, Size
 from .term import Term, substitute, walk
@@ -126,6 +126,8 @@ class _Grid:
                 array = self.arrays[buffer]
                 if not array.size:
                     return np.zeros((), array.dtype)
+                if (view := self._strided(term, array)) is not None:
+                    return view
                 return array[
                     (*(np.clip(self(i), 0, n - 1) for i, n in zip(index, array.shape)), ...)
                 ]
@@ -141,6 +143,14 @@ class _Grid:
             case Reduce():
                 return self._reduce(term)
         raise NotConstantError
+
+    def _strided(self, load: Load, array: Array) -> Array | None:
+        """The load as a view, which is far quicker than indexing, if it is linear and in range."""
+        if not all(sizes.at_most(0, m) for m in within(load.index, array.shape)):
+            return None
+        index = tuple(c.size if c in load.free else 0 for c in self.axes)
+        shape = static([c.extent if c in load.free else 1 for c in self.axes])
+        return None if 0 in shape else _view(load, array, index, shape)
 
     def _under(self, mask: Array, term: Term) -> Array:
         saved = self.live, self.done
@@ -162,11 +172,7 @@ class _Grid:
             case Reduce("add", _, Apply("mul", _, (a, b))) if term.dtype.is_float or (
                 object not in (self(a).dtype, self(b).dtype)
             ):
-                every = list(range(len(self.ones)))
-                kept = [axis for axis in every if axis not in axes]
-                with np.errstate(all="ignore"):
-                    sums = np.einsum(spread(self(a)), every, spread(self(b)), every, kept)
-                return np.expand_dims(sums, tuple(axes))
+                return _sum_of_products(spread(self(a)), spread(self(b)), set(axes))
         array, scalar = spread(self(term.body)), scalars.SCALARS[term.combine]
         combine: Any = scalar.numpy
         if array.dtype == object:
@@ -175,6 +181,15 @@ class _Grid:
             for axis in axes:
                 array = combine.reduce(array, axis, array.dtype, keepdims=True)
         return array
+
+
+def _sum_of_products(a: Array, b: Array, axes: set[int]) -> Array:
+    shape = [1 if k in axes else n for k, n in enumerate(np.broadcast_shapes(a.shape, b.shape))]
+    # Without their axes of size one, einsum can hand the operands to a matrix product.
+    left, right, kept = ([k for k, n in enumerate(s) if n != 1] for s in (a.shape, b.shape, shape))
+    with np.errstate(all="ignore"):
+        sums = np.einsum(a.squeeze(), left, b.squeeze(), right, kept, optimize=True)
+    return np.asarray(sums).reshape(shape)
 
 
 def wrap(positions: Array, extent: int, live: Array | bool = True) -> Array:

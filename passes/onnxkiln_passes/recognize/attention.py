@@ -55,18 +55,23 @@ def _without_nan_guard(x: Value) -> Value | None:
     return None
 
 
-def _followed(x: Value, node: Node, old: Shape, depth_axis: bool = False, rows: int = -2) -> Value:
-    """A mask after `node` has reshaped the scores from `old`. With `depth_axis`, q or k instead."""
-    new = node.result.shape
-    if depth_axis:
+def _rebatched(x: Value, old: Shape, new: Shape) -> Value:
+    """Matrices whose leading axes broadcast to `old`, once that is reshaped to `new`."""
+    tail = x.shape[-2:]
+    if all(size == 1 for size in x.shape[:-2]):
+        return reshaped(x, tail)
+    return regrouped(x, old + tail, new + tail)
+
+
+def _followed(x: Value, step: Node, rows: int | None = None) -> Value:
+    """A mask once `step` has reshaped the scores. Or q or k, whose rows are axis `rows` there."""
+    old, new = step.operands[0].shape, step.result.shape
+    if step.op is p.reshape:
+        return _rebatched(x, old[:-2], new[:-2])
+    if rows is not None:
         old, new = ((*shape[:-2], shape[rows], x.shape[-1]) for shape in (old, new))
-    if node.op is p.reshape:
-        y = regrouped(x, old, new)
-        return reshaped(y, x.shape[-2:]) if y.rank < 2 and depth_axis else y
-    if x.rank == 0:
-        return x
-    triples = zip(x.shape, old[-x.rank :], new[-x.rank :])
-    return remake(node, x, shape=tuple(b if own == a else own for own, a, b in triples))
+    triples = zip(reversed(x.shape), reversed(old), reversed(new))
+    return remake(step, x, shape=tuple(b if own == a else own for own, a, b in triples)[::-1])
 
 
 @dataclass
@@ -83,11 +88,10 @@ class _Scores:
     fill: Value | None = None
 
     def reshape(self, node: Node) -> None:
-        old, self.shape = self.shape, node.result.shape
-        self.q, self.k = _followed(self.q, node, old, True), _followed(self.k, node, old, True, -1)
-        self.bias, self.keep, self.fill = (
-            x and _followed(x, node, old) for x in (self.bias, self.keep, self.fill)
-        )
+        self.shape = node.result.shape
+        self.q, self.k = _followed(self.q, node, -2), _followed(self.k, node, -1)
+        masks = (self.bias, self.keep, self.fill)
+        self.bias, self.keep, self.fill = (x and _followed(x, node) for x in masks)
 
     def multiply(self, factor: float) -> None:
         self.scale, self.softcap = self.scale * factor, self.softcap * factor
@@ -119,6 +123,10 @@ class _Scores:
             case _:
                 return False
         return True
+
+
+def _is_tame(scale: float) -> bool:
+    return 1e-30 < abs(scale) < 1e30
 
 
 def _through_softmax(weights: Value) -> tuple[list[Step], bool] | None:
@@ -161,9 +169,8 @@ def attention(node: Node) -> Value | None:
     if not all(scores.take(*step) for step in (steps[:-1] if joins else steps)):
         return None
     if joins:
-        old, new = ((*shape[:-2], *v.shape[-2:]) for shape in (weights.shape, scores.shape))
-        v = v if v.rank == 2 else regrouped(v, old, new)
-    if v.rank < 2 or not 1e-30 < abs(scores.scale) < 1e30:
+        v = _rebatched(v, weights.shape[:-2], scores.shape[:-2])
+    if not _is_tame(scores.scale):
         return None
     zero = ops.constant(0, F32)
     masks = (scores.bias or zero, scores.keep or ops.constant(True, BOOL), scores.fill or zero)
@@ -190,7 +197,7 @@ def absorb_scale(node: Node) -> Value | None:
         x = node.operands[position]
         if node.operands.count(x) == 1 and (scaled := _unscaled(x)):
             scale = node.attrs["scale"] * scaled[1]
-            if 1e-30 < abs(scale) < 1e30:
+            if _is_tame(scale):
                 return remake(node, *p.put(node.operands, position, scaled[0]), scale=scale)
     return None
 
@@ -207,29 +214,31 @@ def drop_repeats(node: Node) -> Value | None:
     return repeated(remake(node, *operands), node.result.shape)
 
 
+def _repeated_heads(x: Value) -> Value | None:
+    """`x` before the reshape that joins its heads with their repeats."""
+    relabel = made_by(x, p.relabel)
+    joined = relabel.operands[0] if relabel else x
+    if not (join := made_by(joined, p.reshape)) or joined.shape[:-2] != x.shape[:-2]:
+        return None
+    (source,) = join.operands
+    heads = unrepeated_matrices(source)
+    if heads is source or source.shape[-2:] != joined.shape[-2:] or source.count != joined.count:
+        return None
+    heads = p.relabel(heads, shape=(*heads.shape[:-2], *x.shape[-2:]))
+    return p.broadcast(heads, shape=(*source.shape[:-2], *x.shape[-2:]))
+
+
 @node_rule(composites.attention)
 def share_repeated_heads(node: Node) -> Value | None:
     """Grouped queries: the repeats of a key head get an axis of their own, which broadcasts."""
     q, k, v, *masks = node.operands
-    joined = [made_by(x, p.reshape) for x in (k, v)]
-    grouped = [join.operands[0] for join in joined if join]
-    old = node.result.shape[:-2]
-    if len(grouped) < 2 or any(unrepeated_matrices(x) is x for x in grouped):
+    old, keys, values = node.result.shape[:-2], _repeated_heads(k), _repeated_heads(v)
+    if not (keys and values and k.shape[:-2] == v.shape[:-2] == old):
         return None
-    new = grouped[0].shape[:-2]
-    for x, source in zip((k, v), grouped):
-        if x.shape[:-2] != old or source.shape != (*new, *x.shape[-2:]) or x.count != source.count:
-            return None
-
-    def split(x: Value) -> Value:
-        tail = x.shape[-2:]
-        return (
-            x
-            if x.rank <= 2
-            else reshaped(y := regrouped(x, old + tail, new + tail), y.shape or tail)
-        )
-
-    return reshaped(remake(node, split(q), *grouped, *map(split, masks)), node.result.shape)
+    if (new := keys.shape[:-2]) != values.shape[:-2]:
+        return None
+    q, *masks = (_rebatched(x, old, new) for x in (q, *masks))
+    return reshaped(remake(node, q, keys, values, *masks), node.result.shape)
 
 
 RULES = (attention, absorb_scale, drop_repeats, share_repeated_heads)
