@@ -17,6 +17,7 @@ from tvm import tirx
 Tir: TypeAlias = Any
 
 _C_CALLING_CONVENTION = 1
+_CONDITIONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.And, tirx.Or, tirx.Not)
 
 
 def typed(scalar: str, lanes: int) -> str:
@@ -65,8 +66,17 @@ class FunctionBuilder:
 
     def bind(self, value: Tir) -> Tir:
         variable = tirx.Var("v", value.ty)
+        if isinstance(value, _CONDITIONS) and lanes_of(value) > 1:
+            # TVM's range analysis fails on a vector of conditions, but does not look into a call.
+            value = tvm.ir.Call("tirx.reinterpret", [value], ret_ty=value.ty)
         self.emit(tirx.Bind(variable, value))
         return variable
+
+    def hidden(self, value: Tir) -> Tir:
+        """`value`, by way of a stack slot, which TVM does not see through and LLVM removes."""
+        slot, first = self.stack_array(str(value.ty.dtype), 1), [integer(0)]
+        self.emit(tirx.BufferStore(slot, value, first))
+        return tirx.BufferLoad(slot, first)
 
     @contextmanager
     def nested(self, wrap: Callable[[Tir], Tir]) -> Iterator[None]:
