@@ -25,6 +25,9 @@ from .tir import Tir
 
 INDEX_OUT_OF_RANGE, DIVISION_BY_ZERO = 1, 2
 
+# TVM expands each binding into a tree of all before it, which takes exponential time.
+_DEEPEST_BINDING = 8
+
 
 class Emitter:
     def __init__(self, function: tir.FunctionBuilder, target: Target, record: Tir = None) -> None:
@@ -36,6 +39,8 @@ class Emitter:
         self._changing: set[Term] = set()  # Terms that read memory which a store may change.
         self._passing: list[Term] = []  # Those of them that are known, until the statement ends.
         self._names = 0
+        self._depths: dict[int, int] = {}  # How many bindings stand behind each, by its id.
+        self._deepest = 0  # Among the operands of the term that is being lowered.
 
     # Statements
 
@@ -217,9 +222,11 @@ class Emitter:
         if isinstance(term, int):
             return tir.integer(term)
         if (value := self._known.get(term)) is None:
+            outer, self._deepest = self._deepest, 0
             value = self._lower(term)
             if not isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm):
-                value = self.function.bind(value)
+                value = self._bind(value, self._deepest + 1, getattr(term, "dtype", I64))
+            self._deepest = outer
             self.define(term, value)
             inner = walk(term) if isinstance(term, Reduce | When) else (term, *term.children)
             if any(
@@ -227,7 +234,15 @@ class Emitter:
             ):
                 self._changing.add(term)
                 self._passing.append(term)
+        self._deepest = max(self._deepest, self._depths.get(id(value), 0))
         return value
+
+    def _bind(self, value: Tir, depth: int, dtype: DType) -> Tir:
+        if depth >= _DEEPEST_BINDING and dtype is not BOOL:
+            value, depth = self.function.hidden(value), 0
+        variable = self.function.bind(value)
+        self._depths[id(variable)] = depth
+        return variable
 
     def _together(self, *terms: Term | int) -> list[Tir]:
         values = [self.lower(term) for term in terms]

@@ -1,4 +1,4 @@
-"""Tree ensembles. Each step waits for the loads of the one before, so several trees walk in step."""
+"""Tree ensembles. Each step waits for the loads of the last, so several trees walk in step."""
 
 from __future__ import annotations
 
