@@ -22,7 +22,7 @@ from .patterns import (
     transposed,
     with_rank,
 )
-from .regroup import factors, regrouped, regrouped_shape
+from .regroup import factors, regrouped_shape
 from .rewrite import Rule, node_rule
 
 POINTWISE = (p.elementwise, c.gelu)
@@ -164,22 +164,22 @@ class _Layout:
         """Keeps a bias and an activation next to their product, and transposes next to joins."""
         shape = node.result.shape
         for x in node.operands:
-            if x.shape != shape or not (join := made_by(x, p.reshape)):
+            if x.rank == 0 or x.shape != shape or not (join := made_by(x, p.reshape)):
                 continue
             (source,) = join.operands
             if not (self.unsettles(source) or _follows_product(source)) or is_known(source):
                 continue
-            others = [y for y in node.operands if y is not x]
-            alike = [
-                y for y in others if made_by(y, p.reshape) and _source(y).shape == source.shape
-            ]
-            if all(
-                (y in alike or is_known(y)) and regrouped_shape(y.shape, shape, source.shape)
-                for y in others
-            ):
-                operands = [regrouped(y, shape, source.shape) for y in node.operands]
+            shapes = [regrouped_shape(y.shape, shape, source.shape) for y in node.operands]
+            if None not in shapes and all(_reshapes_freely(y, source) for y in node.operands):
+                operands = [
+                    reshaped(y, s or ()) if y.rank else y for y, s in zip(node.operands, shapes)
+                ]
                 return reshaped(repeated(remake(node, *operands), source.shape), shape)
         return None
+
+
+def _reshapes_freely(x: Value, like: Value) -> bool:
+    return bool(made_by(x, p.reshape) and _source(x).shape == like.shape) or is_known(x)
 
 
 def _follows_product(x: Value, depth: int = 8) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -18,7 +19,13 @@ Replacement: TypeAlias = Value | Sequence[Value] | None
 
 # A node keeps this many origins, so that folding a long chain into it takes linear time.
 _MOST_ORIGINS = 64
+# Rules that undo each other would otherwise never stop. The program is right after every step.
+_MOST_STEPS = 2000
 _LAYOUT_OPS = (p.transpose, p.reshape, p.relabel)
+
+
+class EndlessRewrite(RuntimeWarning):
+    """A fault in the rules, which costs only speed."""
 
 
 @dataclass(frozen=True)
@@ -81,19 +88,26 @@ class _Sweep:
         self.changed = False
 
     def run(self, block: Block) -> None:
-        pending, done = block.nodes[::-1], []
+        block.nodes[:] = [kept for node in block.nodes for kept in self.settle(node)]
+
+    def settle(self, first: Node) -> list[Node]:
+        """The nodes that stand for `first` once no rule applies."""
+        pending, done, steps = [first], [], 0
         while pending:
             node = pending.pop()
             if node in self.dead:
                 continue
             if _is_unused(node):
                 self.remove(node)
-            elif (made := self.replace(node)) is not None:
+            elif steps < _MOST_STEPS and (made := self.replace(node)) is not None:
                 pending += reversed(made)
+                steps += 1
             else:
                 done.append(node)
                 self.enter(node)
-        block.nodes[:] = done
+        if steps == _MOST_STEPS:
+            warnings.warn(f"the rules keep rewriting a {first.op}", EndlessRewrite, stacklevel=1)
+        return done
 
     def enter(self, node: Node) -> None:
         # A loop counts as a user of what it captures, so that no rule moves work into it.
