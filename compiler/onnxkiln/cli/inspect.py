@@ -51,7 +51,8 @@ def inspect(
             raise Unsupported(f"{model} has operators that onnxkiln does not support")
         if not no_compile:
             with output.progress("Compiling"):
-                facts |= describe_artifact(compiled(model, keywords, Log.default()))
+                artifact = compiled(model, {"target": "cpu"} | keywords, Log.default())
+            facts |= describe_artifact(artifact)
     finally:  # What is known still helps when the model does not compile.
         output.result(facts, _lines(facts, kernels))
 
