@@ -91,6 +91,9 @@ def expand(term: Apply) -> Expr | None:
             return apply("exp", apply("min", x, 0)) / (1 + apply("exp", -abs(x)))
         case "max" | "min", "bool":
             return x | y if name == "max" else x & y
+        case "xor" | "equal", "bool":  # TVM would compare them as floats.
+            differ = (x | y) & ~(x & y)
+            return differ if name == "xor" else ~differ
         case "max" | "min", "float":
             # The raw function gives its second operand if either is NaN.
             for bound, other in ((x, y), (y, x)):
