@@ -1,20 +1,19 @@
 """Markdown tables that can be printed a row at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-FIRST_WIDTH, WIDTH = 32, 12
-
-
-def row(cells: Iterable[str]) -> str:
-    first, *rest = cells
-    return (
-        "| " + " | ".join([first.ljust(FIRST_WIDTH), *(cell.rjust(WIDTH) for cell in rest)]) + " |"
-    )
+FIRST_WIDTH, LEAST_WIDTH = 28, 6
 
 
-def header(titles: Sequence[str]) -> str:
-    rule = ["-" * FIRST_WIDTH, *("-" * (max(WIDTH, len(title)) - 1) + ":" for title in titles[1:])]
-    return f"\n{row(titles)}\n{row(rule)}"
+class Table:
+    def __init__(self, *titles: str) -> None:
+        self._widths = [FIRST_WIDTH, *(max(LEAST_WIDTH, len(title)) for title in titles[1:])]
+        rule = ["-" * FIRST_WIDTH, *(":".rjust(width, "-") for width in self._widths[1:])]
+        self.header = f"\n{self.row(titles)}\n{self.row(rule)}"
+
+    def row(self, cells: Sequence[str]) -> str:
+        rest = (cell.rjust(width) for cell, width in zip(cells[1:], self._widths[1:]))
+        return f"| {' | '.join([cells[0].ljust(FIRST_WIDTH), *rest])} |"
 
 
 def figure(value: float | None, scale: float = 1.0) -> str:

@@ -19,7 +19,7 @@ from statistics import geometric_mean
 
 import numpy as np
 
-from benchmarks.markdown import figure, header, row
+from benchmarks.markdown import Table, figure
 from benchmarks.targets import TARGETS
 from benchmarks.zoo import HELDOUT_FOLDER, MAIN_FOLDER
 from onnxkiln.measure.race import OURS, PEERS, Result, race
@@ -93,13 +93,16 @@ def enter(folder: Path, args: argparse.Namespace) -> Entry:
     return Entry(folder.name, results, seconds, failure)
 
 
-def latency_rows(entry: Entry) -> Iterator[str]:
+def latency_rows(entry: Entry) -> Iterator[list[str]]:
+    if entry.failure:
+        yield [entry.name, "failed"]
+        return
     for case, ratio in entry.latency_ratios().items():
         latencies = [result.latency.get(case) for result in entry.engines.values()]
         times = [figure(latency.median if latency else None, 1e3) for latency in latencies]
         target = figure(TARGETS.get(entry.name, {}).get(case))
         error = f"{entry.engines[OURS].error[case]:.0e}"
-        yield row([f"{entry.name} {case}", *times, f"{ratio:.2f}", target, error])
+        yield [f"{entry.name} {case}", *times, f"{ratio:.2f}", target, error]
 
 
 def resource_table(
@@ -108,13 +111,16 @@ def resource_table(
     names = " / ".join(engines)
     steps = ["compile", "recompile"] if args.empty_cache else ["compile"]
     titles = [f"Cold start ms: {names}", "Ratio", f"Peak MB: {names}", "Ratio"]
-    lines = [header(["Model", *titles, *(f"{step.capitalize()} s" for step in steps)])]
+    table = Table("Model", *titles, *(f"{step.capitalize()} s" for step in steps))
+    lines = [table.header]
     for entry in entries:
         cells = [entry.name]
         for measure, scale in (("cold_start", 1e3), ("peak_memory", 1e-6)):
             values = [None if r.failure else getattr(r, measure) for r in entry.engines.values()]
             cells += [" / ".join(figure(v, scale) for v in values), f"{entry.ratio(measure):.2f}"]
-        lines.append(row([*cells, *(figure(entry.compile_seconds.get(step)) for step in steps)]))
+        lines.append(
+            table.row([*cells, *(figure(entry.compile_seconds.get(step)) for step in steps)])
+        )
     return "\n".join(lines)
 
 
@@ -155,11 +161,12 @@ def main() -> int:
         f"{cpu.model_name()}, {args.threads} threads;",
         ", ".join(f"{k} {v}" for k, v in versions.items()),
     )
-    say(header(["Model, case", *(f"{name} ms" for name in engines), "Ratio", "Target", "Error"]))
+    table = Table("Model, case", *(f"{name} ms" for name in engines), "Ratio", "Target", "Error")
+    say(table.header)
     entries = []
     for folder in args.folders:
         entries.append(entry := enter(folder, args))
-        say(row([entry.name, "failed"]) if entry.failure else "\n".join(latency_rows(entry)))
+        say("\n".join(map(table.row, latency_rows(entry))))
     finished = [entry for entry in entries if not entry.failure]
     measures = ["latency"] if args.latency else ["latency", "cold_start", "peak_memory"]
     means = {m: geometric_mean(e.ratio(m) for e in finished) for m in measures if finished}

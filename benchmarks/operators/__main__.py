@@ -10,7 +10,7 @@ from statistics import geometric_mean
 
 import onnx
 
-from benchmarks.markdown import figure, header, row
+from benchmarks.markdown import Table, figure
 from benchmarks.operators.cases import CASES, SIZES, Case
 from onnxkiln import driver
 from onnxkiln.measure.difference import relative_error
@@ -22,16 +22,16 @@ PEER = "onnxruntime"
 LOWEST_RATIO, HIGHEST_ERROR = 0.8, 1e-4
 
 
-def measure(case: Case, seconds: float, engines: list[Engine]) -> tuple[float, ...]:
+def measure(case: Case, stem: Path, seconds: float, engines: list[Engine]) -> tuple[float, ...]:
     """Our time, the peer's time, and our error."""
-    outputs = []
-    with tempfile.TemporaryDirectory() as folder:
-        model, artifact = Path(folder, "model.onnx"), Path(folder, "model.kiln")
+    model, artifact = stem.with_suffix(".onnx"), stem.with_suffix(".kiln")
+    if not artifact.exists():
         onnx.save(case.model(), model)
         driver.compile(model, artifact)
-        for engine, path in zip(engines, (artifact, model)):
-            engine.open(path, case.feeds)
-            outputs.append(engine.feed(case.feeds))
+    outputs = []
+    for engine, path in zip(engines, (artifact, model)):
+        engine.open(path, case.feeds)
+        outputs.append(engine.feed(case.feeds))
     latencies = interleave(engines, seconds)
     return latencies[OURS].median, latencies[PEER].median, relative_error(*outputs)
 
@@ -41,26 +41,34 @@ def main() -> int:
     parser.add_argument("patterns", nargs="*", metavar="REGEX", help="such as 'Conv.*large'")
     parser.add_argument("--threads", type=int, default=cpu.usable_cores())
     parser.add_argument("--seconds", type=float, default=0.2, help="for each case")
+    parser.add_argument("--reuse", type=Path, metavar="DIR", help="keep and reuse artifacts here")
     args = parser.parse_args()
     pattern = re.compile("|".join(args.patterns), re.IGNORECASE)
     chosen = [pair for pair in product(CASES, SIZES) if pattern.search(" ".join(pair))]
     if not chosen:
         parser.error(f"nothing matches; the operators are {', '.join(CASES)}")
     ratios, failed = {}, []
-    print(header(["Operator, size", f"{OURS} us", f"{PEER} us", "Ratio", "Error"]))
-    with Engine(OURS, args.threads) as ours, Engine(PEER, args.threads) as peer:
+    table = Table("Operator, size", f"{OURS} us", f"{PEER} us", "Ratio", "Error")
+    print(table.header)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Engine(OURS, args.threads) as ours,
+        Engine(PEER, args.threads) as peer,
+    ):
+        folder = args.reuse or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
         for name, size in chosen:
-            title = f"{name} {size}"
+            title, case = f"{name} {size}", CASES[name](SIZES[size])
             try:
-                *times, error = measure(CASES[name](SIZES[size]), args.seconds, [ours, peer])
+                *times, error = measure(case, folder / f"{name}-{size}", args.seconds, [ours, peer])
             except OnnxKilnError as failure:
-                print(row([title, f"failed: {failure}"]))
+                print(table.row([title, f"failed: {failure}"]))
                 failed.append(title)
                 continue
             ratios[title] = times[1] / times[0]
             failed += [title] * (error > HIGHEST_ERROR)
             cells = [figure(time, 1e6) for time in times]
-            print(row([title, *cells, f"{ratios[title]:.2f}", f"{error:.0e}"]), flush=True)
+            print(table.row([title, *cells, f"{ratios[title]:.2f}", f"{error:.0e}"]), flush=True)
     if ratios:
         slow = [f"{title} {ratio:.2f}" for title, ratio in ratios.items() if ratio < LOWEST_RATIO]
         print(f"\nGeometric mean of {len(ratios)} cases: {geometric_mean(ratios.values()):.2f}x")

@@ -30,7 +30,7 @@ def compile(
         made = driver.compile(model, path, progress=progress, **keywords)
     lines = [
         f"Wrote {made.path} ({size(made.size)}) in {duration(made.seconds)}",
-        f"{counted(made.nodes, 'node')} became {counted(made.kernels, 'kernel')}, "
+        f"{counted(made.nodes, 'node')} became {counted(made.kernels, 'distinct kernel')}, "
         f"{made.cached} of them from the cache",
         f"Built for {made.cpu}; needs {' '.join(made.features) or 'no optional CPU feature'}",
     ]
