@@ -1,0 +1,97 @@
+"""Random graphs, and whether -O0, -O3 and NumPy agree on them.
+
+python -m tests.random_graphs.cases [--seconds N] [--first SEED] [--interpret] [--show]
+"""
+
+import argparse
+import itertools
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import onnxkiln
+from onnxkiln.frontend import import_model
+from onnxkiln_passes.ir.interpret import interpret
+from onnxkiln_passes.ir.verify import verify
+from onnxkiln_passes.manager import run_passes
+from onnxkiln_passes.rewrite import EndlessRewrite
+
+from . import basic, layers
+from .graph import Graph, stored
+
+TOLERANCE = 2e-4  # Of the largest finite value in an output, or of one.
+
+
+def random_case(seed):
+    """A model, its feeds and its right outputs."""
+    g = Graph(seed)
+    special = g.pick(layers.IMAGE_STEPS, layers.SEQUENCE_STEPS, ())
+    steps = basic.STEPS + special * 2 + layers.IMAGE_STEPS[:1] + layers.SEQUENCE_STEPS[:1]
+    rank = g.pick(3, 4, 4, 4, 5) if special else g.below(5)
+    shape = [g.size() for _ in range(rank)]
+    while np.prod(shape) > 3000:
+        shape[np.argmax(shape)] //= 2
+    g.tensors.append(g.input(shape))
+    length = 3 + g.below(10)
+    while len(g.tensors) <= length:
+        g.attempt(g.pick(*steps), g.tensors[-1] if g.chance(0.8) else g.pick(*g.tensors))
+    outputs = list(dict.fromkeys([g.tensors[-1], *(x for x in g.tensors[1:] if g.chance(0.12))]))
+    feeds = {x.name: stored(x.value) for x, _ in g.inputs}
+    return g.model(outputs), feeds, [x.value for x in outputs]
+
+
+def interpreted(model, feeds, level):
+    imported = import_model(model)
+    run_passes(imported.function, level=level, after=lambda _, function: verify(function))
+    return interpret(imported.function, [feeds[port.name] for port in imported.inputs])
+
+
+def compiled(model, feeds, level):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.kiln")
+        onnxkiln.compile(model, path, opt_level=level)
+        return onnxkiln.InferenceSession(path).run(None, feeds)
+
+
+def check(seed, engine):
+    model, feeds, expected = random_case(seed)
+    for level in (0, 3):
+        with warnings.catch_warnings(action="error", category=EndlessRewrite):
+            outputs = engine(model, feeds, level)
+        for actual, right in zip(outputs, expected, strict=True):
+            scale = np.abs(right[np.isfinite(right)]).max(initial=1)
+            np.testing.assert_allclose(
+                actual, stored(right), 0, TOLERANCE * scale, err_msg=f"-O{level}", strict=True
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=1200)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--interpret", action="store_true", help="test the passes alone, faster")
+    parser.add_argument("--show", action="store_true", help="print each failing model")
+    options = parser.parse_args()
+    failures, deadline = 0, time.monotonic() + options.seconds
+    for count, seed in enumerate(itertools.count(options.first), 1):
+        try:
+            check(seed, interpreted if options.interpret else compiled)
+        except Exception:
+            failures += 1
+            shown = onnx.printer.to_text(random_case(seed)[0]) if options.show else ""
+            print(
+                f"Seed {seed} fails.", shown, traceback.format_exc(limit=-3), sep="\n", flush=True
+            )
+        if time.monotonic() > deadline:
+            print(f"{failures} of {count} graphs failed.")
+            return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
