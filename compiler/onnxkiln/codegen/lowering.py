@@ -141,6 +141,11 @@ def _expand_cast(x: Expr, to: DType) -> Expr | None:
     return None
 
 
+def operator(name: str, source: DType) -> Tir:
+    """The kind of TIR node for a function that has one."""
+    return _LOGICAL[name] if source is BOOL and name in _LOGICAL else _NODES[name]
+
+
 def lower(term: Apply, operands: Sequence[Tir], lanes: int, target: Target) -> Tir:
     """The operands are variables, all of `lanes` lanes."""
     name, source = term.name, term.operands[-1].dtype
@@ -155,6 +160,12 @@ def lower(term: Apply, operands: Sequence[Tir], lanes: int, target: Target) -> T
             return tirx.reinterpret(result, tirx.Cast(half, *operands))
         case "cast":
             return tirx.Cast(result, *operands)
+        case "add" | "sub" | "mul" if source.is_integer and source.itemsize >= 4:
+            # TVM tells LLVM that these never wrap, even unsigned. At twice the width they do not,
+            # and LLVM narrows them again.
+            signed, wide = (tir.typed(f"int{n * source.itemsize}", lanes) for n in (8, 16))
+            a, b = (tirx.Cast(wide, tirx.reinterpret(signed, x)) for x in operands)
+            return tirx.reinterpret(result, tirx.Cast(signed, _NODES[name](a, b)))
         case "multiply_add":
             return tir.intrinsic(result, "llvm.fmuladd", *operands)
         case "widen_pair":
@@ -162,10 +173,8 @@ def lower(term: Apply, operands: Sequence[Tir], lanes: int, target: Target) -> T
             return tirx.reinterpret(result, tirx.Cast(tir.typed("int16", 2 * lanes), pairs))
         case "dot_pairs":
             return _dot_pairs(operands, lanes, target)
-    if source is BOOL and name in _LOGICAL:
-        return _LOGICAL[name](*operands)
     if name in _NODES and not (name == "rem" and source.is_float):
-        return _NODES[name](*operands)
+        return operator(name, source)(*operands)
     if name in _INTRINSICS:
         return tir.intrinsic(result, f"llvm.{_INTRINSICS[name]}", *operands)
     function = ("fmod" if name == "rem" else name) + ("f" if source is F32 else "")
