@@ -16,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy  # noqa: F401 - every engine needs it, so it stays out of the start-up time.
+import numpy as np
 
 Run = Callable[[dict[str, Any]], Sequence[Any]]
 
@@ -67,6 +67,12 @@ ENGINES: dict[str, Callable[[str, int], Run]] = {
 }
 
 
+def _as_made_here(value: Any) -> Any:
+    """An unpickled array has its own copy of its dtype, which engines are slower to recognise."""
+    is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    return value.view(value.dtype.type) if is_numeric and value.dtype.isnative else value
+
+
 class Runner:
     def __init__(self, engine: str, threads: int) -> None:
         self.engine, self.threads = engine, threads
@@ -80,8 +86,8 @@ class Runner:
 
     def feed(self, feeds: dict[str, Any]) -> Sequence[Any]:
         """Choose the inputs of the next samples, and return the outputs for them."""
-        self.feeds = feeds
-        return self.model(feeds)
+        self.feeds = {name: _as_made_here(value) for name, value in feeds.items()}
+        return self.model(self.feeds)
 
     def sample(self, seconds: float) -> list[float]:
         model, feeds, clock = self.model, self.feeds, time.perf_counter
