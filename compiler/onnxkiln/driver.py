@@ -23,6 +23,7 @@ from onnxkiln_runtime.manifest import Manifest, Port
 
 from .cache import prune
 from .codegen.program import Program, Progress, generate
+from .codegen.steps import Knobs
 from .codegen.target import Target, find_target
 from .frontend import Imported, import_model
 from .frontend.files import Model
@@ -62,11 +63,20 @@ def compile(
     _check_destination(model, path)
     target = find_target(chosen.cpu)
     with _compiling():
-        imported, pass_seconds = lower(model, chosen, progress=report)
-        memory = plan_memory(imported.function, reuse=chosen.mem_pattern)
-        if chosen.parallel:
-            plan_branches(imported.function, memory)
-        program = generate(imported.function, memory, target, lambda _: {}, report)
+        gpu = None
+        if chosen.target != "cpu":
+            from .codegen.gpu.program import GpuGenerator
+
+            gpu = GpuGenerator(chosen)
+        imported, pass_seconds = lower(model, chosen, gpu.observe if gpu else None, report)
+        knobs: Knobs = lambda _: {}
+        if gpu:
+            program = gpu.generate(imported.function, target, knobs, report)
+        else:
+            memory = plan_memory(imported.function, reuse=chosen.mem_pattern)
+            if chosen.parallel:
+                plan_branches(imported.function, memory)
+            program = generate(imported.function, memory, target, knobs, report)
         report("Writing", 0, 1)
         manifest = _manifest(imported, program, target, chosen)
         write_artifact(path, manifest, program.code, program.weights.chunks())
@@ -91,6 +101,8 @@ def _compiling() -> Iterator[None]:
         sys.setrecursionlimit(max(limit, _DEEPEST_CALL))
         try:
             yield
+        except OSError as error:
+            raise Fail(f"Cannot write the compiler's temporary files: {error}") from error
         finally:
             sys.setrecursionlimit(limit)
 
@@ -157,4 +169,5 @@ def _manifest(
         messages=program.messages,
         strings=imported.strings,
         steps=program.steps,
+        device=program.device,
     )

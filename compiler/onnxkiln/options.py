@@ -9,7 +9,7 @@ from typing import Any
 
 from onnxkiln_runtime.errors import OnnxKilnError
 
-TARGETS = ("cpu",)
+TARGETS = ("cpu", "cuda", "webgpu")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class CompileOptions:
     def __post_init__(self) -> None:
         if self.target not in TARGETS:
             raise OnnxKilnError(f"unknown target {self.target!r}: use {', '.join(TARGETS)}")
+        if self.gpu_arch is not None and self.target != "cuda":
+            raise OnnxKilnError(f"a GPU architecture is for the target cuda, not {self.target}")
         if self.opt_level not in range(4):
             raise OnnxKilnError(f"the optimisation level is 0 to 3, not {self.opt_level!r}")
         for name, size in (*self.dims.items(), *self.denotations.items()):

@@ -9,7 +9,7 @@ from typing import Any
 import onnxkiln_runtime
 from onnxkiln_runtime.artifact import ZIP_MAGIC, Artifact, Source
 from onnxkiln_runtime.errors import InvalidArgument, NoSuchFile
-from onnxkiln_runtime.providers import Choice, Options, Providers, choose, provider_name
+from onnxkiln_runtime.providers import Choice, Options, Providers, choose, lack_of, provider_name
 
 
 class InferenceSession(onnxkiln_runtime.InferenceSession):
@@ -21,10 +21,11 @@ class InferenceSession(onnxkiln_runtime.InferenceSession):
         provider_options: Sequence[Options] | None = None,
         *,
         compile_options: Mapping[str, Any] | None = None,
+        **unknown: object,
     ) -> None:
         """`compile_options` are keywords of `onnxkiln.compile`, and override `sess_options`."""
         self._overrides = dict(compile_options or {})
-        super().__init__(path_or_bytes, sess_options, providers, provider_options)
+        super().__init__(path_or_bytes, sess_options, providers, provider_options, **unknown)
 
     def _compile_options(self) -> dict[str, Any]:
         return super()._compile_options() | self._overrides
@@ -38,11 +39,11 @@ class InferenceSession(onnxkiln_runtime.InferenceSession):
 
         options = self._compile_options()
         asked = options.get("target")
-        choice = choose(
-            providers or [provider_name(asked or "cpu")], provider_options, None, self._log
-        )
+        wanted = providers or [provider_name(asked or "cpu")]
+        choice = choose(wanted, provider_options, None, self._log, software=bool(asked))
         if asked and asked != choice.target:
-            raise InvalidArgument(f"Target {asked!r} is not available, or is not the provider's")
+            cause = lack_of(asked) or "it is not the provider's"
+            raise InvalidArgument(f"Target {asked!r} is not available: {cause}")
         return compiled(self._source, options | {"target": choice.target}, self._log), choice
 
 

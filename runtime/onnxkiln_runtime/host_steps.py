@@ -29,7 +29,7 @@ def find_functions(manifest: Manifest, custom: Mapping[str, Function]) -> dict[i
     for index in [index for index, name in names.items() if name == "random_key"]:
         from .random_keys import RandomKeys
 
-        functions[index] = RandomKeys()  # Its own, so that the order of steps does not matter.
+        functions[index] = RandomKeys(index)  # Its own, so the order of steps does not matter.
         del names[index]
     known = dict(custom)
     if any("::" not in name for name in names.values()):
@@ -45,13 +45,13 @@ def find_functions(manifest: Manifest, custom: Mapping[str, Function]) -> dict[i
 
 
 class HostSteps:
-    """The callback of one context. Steps with no function are launches on `device`."""
+    """The callback of one context. Steps with no function are transfers to or from `device`."""
 
     def __init__(
         self,
         manifest: Manifest,
         functions: Mapping[int, Function],
-        device: Callable[[HostSteps, int, int], None] | None,
+        device: Callable[[int, int], None] | None,
         library: Library,
         context: int,
     ) -> None:
@@ -61,11 +61,12 @@ class HostSteps:
 
     def __call__(self, index: int, arguments: int) -> None:
         step = self._steps[index]
+        if not step.host:
+            assert self._device
+            self._device(index, arguments)
+            return
         try:
-            if step.host:
-                self._run(self._functions[index], step.host, arguments)
-            elif self._device:
-                self._device(self, index, arguments)
+            self._run(self._functions[index], step.host, arguments)
         except OnnxKilnError as error:
             raise type(error)(f"In {describe(step)}: {error}") from error
         except Exception as error:

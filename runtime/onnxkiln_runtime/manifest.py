@@ -56,6 +56,8 @@ class Manifest:
     messages: Sequence[str] = ()
     strings: Sequence[str] = ()
     steps: Sequence[Step] = ()
+    # For a GPU: {"functions", "library", "architecture", "weights", "host_reads"}.
+    device: dict[str, Any] = field(default_factory=dict)
 
     def to_json(self) -> bytes:
         document = {"format_version": FORMAT_VERSION, **asdict(self)}

@@ -24,14 +24,14 @@ _CALL, _METH_O = b"call", 0x8
 _MFD_CLOEXEC = 0x1
 _NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282  # Places in NumPy's table of C functions.
 
-_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
+capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _new_function = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, py_object)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
 _numpy_api = ctypes.cast(
-    _capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(c_int64)
+    capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(c_int64)
 )
 # Pythons built against an old glibc, as conda's and uv's are, have no os.memfd_create.
 _memfd_create = ctypes.CDLL(None, use_errno=True).memfd_create
@@ -55,16 +55,26 @@ class ContextHead(ctypes.Structure):
     )
 
 
-def view(address: int, dtype: np.dtype[Any], shape: Sequence[int]) -> np.ndarray[Any, Any]:
-    """An array over memory that someone else keeps alive."""
+def view(
+    address: int, dtype: np.dtype[Any], shape: Sequence[int], owner: object = None
+) -> np.ndarray[Any, Any]:
+    """An array over memory that `owner`, or someone else, keeps alive."""
     memory = {"version": 3, "data": (address or 1, False), "shape": tuple(shape)}
-    holder = _Memory(memory | {"typestr": f"|V{dtype.itemsize}"})
+    holder = _Memory(memory | {"typestr": f"|V{dtype.itemsize}"}, owner)
     return np.asarray(holder).view(dtype)
 
 
 class _Memory:
-    def __init__(self, interface: dict[str, Any]) -> None:
-        self.__array_interface__ = interface
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__, self.owner = interface, owner
+
+
+def memory_file() -> int:
+    """The descriptor of a new file that is on no disk."""
+    descriptor: int = _memfd_create(b"onnxkiln", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise Fail(f"Cannot make a file in memory: {os.strerror(ctypes.get_errno())}")
+    return descriptor
 
 
 def _when_collected(owner: object, function: Callable[..., object], *arguments: object) -> None:
@@ -76,9 +86,7 @@ class Library:
     """A private copy of an artifact's code."""
 
     def __init__(self, name: str, code: memoryview) -> None:
-        descriptor = _memfd_create(b"onnxkiln", _MFD_CLOEXEC)
-        if descriptor < 0:
-            raise Fail(f"Cannot load {name}: {os.strerror(ctypes.get_errno())}")
+        descriptor = memory_file()
         try:
             with open(descriptor, "wb", closefd=False) as file:
                 file.write(code)

@@ -32,7 +32,7 @@ class Program:
         self,
         artifact: Artifact,
         options: SessionOptions,
-        device: Callable[[HostSteps, int, int], None] | None = None,
+        device: Callable[[int, int], None] | None = None,
     ) -> None:
         self.manifest = manifest = artifact.manifest
         _check_machine(artifact)
@@ -72,22 +72,20 @@ class Program:
         feed: Mapping[str, Any],
         *,
         cancel: int = 0,
-        buffers: Mapping[str, Array] | None = None,
+        offers: int = 0,
         events: list[list[int]] | None = None,
         release_memory: bool = False,
     ) -> list[Any]:
-        """As `run`. `cancel` is the address of a flag, an output that fits its entry of `buffers`
-        is written there, and `events` receives (step, start, end, flops, bytes, thread) rows.
+        """As `run`. `cancel` and `offers` are addresses for those words of the context.
+        `events` receives a (step, start, end, flops, bytes, thread) row for each step run.
         """
         try:
             context = self._idle.pop()
         except IndexError:
             context = self._new_context()
         head = context.head
-        offers = self._offers(buffers) if buffers else None
         try:
-            head.cancel, head.profile = cancel, events is not None
-            head.offers = 0 if offers is None else address_of(offers)
+            head.cancel, head.offers, head.profile = cancel, offers, events is not None
             head.keep_memory = self._keep_memory and not release_memory
             outputs = self._run_in(context, feed)
             if events is not None:
@@ -134,10 +132,6 @@ class Program:
 
     def _default(self, port: Port, offset: int, shape: Sequence[int]) -> Array:
         return np.ndarray(shape, native_type(port.dtype), self._weights, offset)
-
-    def _offers(self, buffers: Mapping[str, Array]) -> Array:
-        offered = [buffers.get(tensor.name) for tensor in self._signature.outputs]
-        return np.array([(0, 0) if a is None else (address_of(a), a.nbytes) for a in offered])
 
     def _new_context(self) -> Context:
         kept = (self._weights, self.pool, self._branch_pool)

@@ -1,10 +1,11 @@
 """ONNX Runtime's execution providers, and which of our back ends runs in the place of each.
 
-A GPU back end is a module of this package that is named after its target. It imports its driver
-only when used, and has two functions:
+A GPU back end is a module of the package `gpu` that is named after its target. It imports its
+driver only when used, and has three functions:
 
-    hardware() -> list[OrtHardwareDevice]      empty where the driver or a device is missing
-    open_device(artifact, provider_options)    returns launch(host_steps, step_index, arguments)
+    hardware() -> list[OrtHardwareDevice]      or an EPFail that says what to install
+    open_device(provider_options)              a session's Device, and its Settings
+    shared_device(device_id)                   a Device for tensors
 """
 
 from __future__ import annotations
@@ -13,11 +14,10 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, IntEnum
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from . import cpu
-from .errors import InvalidArgument
+from .errors import EPFail, InvalidArgument
 from .log import WARNING, Log
 
 Options = Mapping[str, Any]
@@ -94,12 +94,15 @@ def provider_name(target: str) -> str:
 
 
 def back_end(target: str) -> Any:
-    return import_module(f"{__package__}.{target}")
+    return import_module(f"{__package__}.gpu.{target}")
 
 
 def hardware(target: str) -> list[OrtHardwareDevice]:
     if target != "cpu":
-        return back_end(target).hardware() if find_spec(f"{__package__}.{target}") else []
+        try:
+            return list(back_end(target).hardware())
+        except EPFail:
+            return []
     metadata = {
         "name": cpu.model_name(),
         "features": " ".join(sorted(cpu.features())),
@@ -108,8 +111,17 @@ def hardware(target: str) -> list[OrtHardwareDevice]:
     return [OrtHardwareDevice(OrtHardwareDeviceType.CPU, cpu.vendor(), metadata)]
 
 
-def _is_available(target: str) -> bool:
-    return target == "cpu" or bool(hardware(target))
+def lack_of(target: str, *, software: bool = True) -> str | None:
+    """Why a target cannot run here. A GPU that is only emulated counts with `software`."""
+    if target == "cpu":
+        return None
+    try:
+        devices = back_end(target).hardware()
+    except EPFail as error:
+        return str(error)
+    if any(software or device.type == OrtHardwareDeviceType.GPU for device in devices):
+        return None
+    return "its only adapter is software, and slower than the CPU" if devices else "there is no GPU"
 
 
 def get_all_providers() -> list[str]:
@@ -119,7 +131,7 @@ def get_all_providers() -> list[str]:
 
 def get_available_providers() -> list[str]:
     """The back ends that can run here. Names that they only stand in for are not listed."""
-    return [provider_name(target) for target in _SERVED if _is_available(target)]
+    return [provider_name(target) for target in _SERVED if not lack_of(target, software=False)]
 
 
 def get_device() -> str:
@@ -139,6 +151,8 @@ def choose(
     provider_options: Sequence[Options] | None,
     compiled_for: str | None,
     log: Log,
+    *,
+    software: bool = True,
 ) -> Choice:
     """The first of `providers` that can run the model, and else the CPU."""
     targets: Collection[str] = [compiled_for] if compiled_for else _SERVED
@@ -150,8 +164,10 @@ def choose(
             problem = "onnxkiln has no back end for it"
         elif target not in targets:
             problem = f"the artifact was compiled for {compiled_for}"
-        elif not _is_available(target):
-            problem = f"it needs a device, its driver and the extra onnxkiln[{target}]"
+        elif lack := lack_of(target, software=software):
+            if compiled_for:
+                raise EPFail(f"The artifact needs {provider_name(target)}: {lack}")
+            problem = lack
         elif name == provider_name(target):
             return Choice(target, {key: str(value) for key, value in options.items()})
         else:
@@ -160,8 +176,8 @@ def choose(
         warnings.warn(f"Provider {name!r} is not available: {problem}", stacklevel=4)
     if "cpu" not in targets:
         raise InvalidArgument(
-            f"The artifact needs {provider_name(str(compiled_for))}, which is not available or "
-            "was not asked for. To run on the CPU, compile it with --target cpu."
+            f"The artifact needs {provider_name(str(compiled_for))}, which was not asked for. "
+            "To run on the CPU, compile it with --target cpu."
         )
     return Choice("cpu", {})
 

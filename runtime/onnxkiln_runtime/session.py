@@ -13,10 +13,10 @@ from .artifact import Artifact, Source
 from .descriptions import ModelMetadata, NodeArg
 from .errors import InvalidArgument, InvalidArtifact, OnnxKilnError, RuntimeException
 from .io_binding import IOBinding
-from .log import INFO, VERBOSE, Log
+from .log import INFO, VERBOSE, WARNING, Log
 from .options import RunOptions, SessionOptions
 from .program import Program
-from .providers import Choice, Options, Providers, back_end, choose, provider_name
+from .providers import Choice, Options, Providers, choose, provider_name
 from .values import OrtValue
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ class InferenceSession:
         sess_options: SessionOptions | None = None,
         providers: Providers | None = None,
         provider_options: Sequence[Options] | None = None,
+        **unknown: object,
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
             raise InvalidArgument(f"A model is a path or bytes, not {type(path_or_bytes).__name__}")
@@ -44,6 +45,8 @@ class InferenceSession:
         self._source = path_or_bytes
         self._options = options = (sess_options or SessionOptions()).copy()
         self._log = _refine(Log.default(), options)
+        if unknown:  # ONNX Runtime takes any keyword, so working programs pass stray ones.
+            self._log.write(WARNING, f"InferenceSession ignores {', '.join(unknown)}")
         self._profiler: Profiler | None = None
         if options.enable_profiling:
             from .profiling import Profiler
@@ -59,11 +62,13 @@ class InferenceSession:
     ) -> None:
         """Loads the model anew, on the first of `providers` that can run it."""
         artifact, choice = self._open(providers, provider_options)
-        device = None
-        if choice.target != "cpu":
-            device = back_end(choice.target).open_device(artifact, choice.options)
         try:
-            program = Program(artifact, self._options, device)
+            if choice.target == "cpu":
+                program = Program(artifact, self._options)
+            else:
+                from .gpu.program import DeviceProgram
+
+                program = DeviceProgram(artifact, self._options, choice)
         except OnnxKilnError:
             raise
         except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
@@ -161,7 +166,9 @@ class InferenceSession:
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
-        iobinding.run(lambda feed, buffers: self._run_with(feed, run_options, buffers))
+        if iobinding.manifest is not self.manifest:
+            raise InvalidArgument("The binding was made for another session or other providers")
+        iobinding.run(lambda feed, offers: self._run_with(feed, run_options, offers))
 
     def profile(self, input_feed: Feed) -> list[StepTime]:
         """Runs once, and gives the time of each step, counted from the start of the first."""
@@ -232,19 +239,17 @@ class InferenceSession:
                 f"Invalid output names {names!r}. The model gives {self._output_names}"
             ) from error
 
-    def _run_with(
-        self, feed: Feed, run_options: RunOptions | None, buffers: Mapping[str, Any] | None = None
-    ) -> list[Any]:
+    def _run_with(self, feed: Feed, run_options: RunOptions | None, offers: int = 0) -> list[Any]:
         program, profiler = self._open_program(), self._profiler
         log = _refine(self._log, run_options) if run_options else self._log
         arguments = run_options.run_arguments() if run_options else {}
         if not profiler and log.severity > VERBOSE:
-            return program.run_with(feed, buffers=buffers, **arguments)
+            return program.run_with(feed, offers=offers, **arguments)
         from .profiling import step_times
 
         events: list[list[int]] = []
         start = time.monotonic_ns()
-        outputs = program.run_with(feed, buffers=buffers, events=events, **arguments)
+        outputs = program.run_with(feed, offers=offers, events=events, **arguments)
         elapsed = time.monotonic_ns() - start
         times = step_times(self.manifest.steps, events, profiler.origin if profiler else start)
         if profiler:

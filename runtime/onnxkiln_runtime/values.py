@@ -4,21 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from .element_types import ONNX_NUMBERS, STRING, name_of, named, numpy_type, onnx_name
-from .errors import InvalidArgument, RuntimeException, Unsupported
+from .errors import InvalidArgument, RuntimeException
 from .native import address_of
 from .ports import Array, as_array
 
+if TYPE_CHECKING:
+    from .gpu.tensor import DeviceTensor
+
 _CLOSED = object()
+_DLPACK_CUDA = 2
 
 
-def require_cpu(device_type: str) -> None:
-    if device_type != "cpu":
-        raise Unsupported(f"Values live in the CPU's memory, not on {device_type!r}")
+def is_on_device(value: object) -> bool:
+    """Told by an attribute, so that a CPU session never imports the GPU's modules."""
+    return hasattr(value, "is_on")
+
+
+def moved(tensor: Array | DeviceTensor, device_type: str, device_id: int) -> Array | DeviceTensor:
+    """`tensor` itself if it is on that device, and else a copy there."""
+    if device_type == "cpu":
+        return np.asarray(tensor)
+    from .gpu.tensor import DeviceTensor
+
+    if isinstance(tensor, DeviceTensor) and tensor.is_on(device_type, device_id):
+        return tensor
+    return DeviceTensor.copy_of(tensor, device_type, device_id)
 
 
 class OrtValue:
@@ -30,10 +45,10 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0
     ) -> Self:
-        """Shares the array's memory if it is contiguous, aligned and in native byte order."""
-        require_cpu(device_type)
+        """On the CPU, shares the memory of a contiguous, aligned array in native byte order."""
         array = np.asarray(numpy_obj)
-        return cls(np.require(array, numpy_type(named(array.dtype)), ["C", "A"]))
+        array = np.require(array, numpy_type(named(array.dtype)), ["C", "A"])
+        return cls(moved(array, device_type, device_id))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> Self:
@@ -48,7 +63,6 @@ class OrtValue:
         cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
     ) -> Self:
         """A new tensor of zeros, or of empty strings."""
-        require_cpu(device_type)
         name = named(element_type)
         try:
             zeros = (
@@ -56,7 +70,7 @@ class OrtValue:
             )
         except (ValueError, TypeError, MemoryError) as error:
             raise InvalidArgument(f"Cannot make a tensor of shape {shape}: {error}") from error
-        return cls(zeros)
+        return cls(moved(zeros, device_type, device_id))
 
     @classmethod
     def from_buffer(cls, buffer: Any, shape: Sequence[int], element_type: Any) -> Self:
@@ -87,6 +101,10 @@ class OrtValue:
     @classmethod
     def from_dlpack(cls, data: Any, /) -> Self:
         try:
+            if data.__dlpack_device__()[0] == _DLPACK_CUDA:
+                from .gpu.dlpack import take
+
+                return cls(take(data))
             return cls.ortvalue_from_numpy(np.from_dlpack(data))
         except (AttributeError, BufferError, RuntimeError) as error:
             raise InvalidArgument(
@@ -94,10 +112,10 @@ class OrtValue:
             ) from error
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        return self.tensor().__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
-        return self.numpy().__dlpack_device__()
+        return self.tensor().__dlpack_device__()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
@@ -108,38 +126,42 @@ class OrtValue:
             raise RuntimeException("The OrtValue has been closed")
         return self._value
 
-    def numpy(self) -> Array:
-        """The tensor, sharing this value's memory."""
-        array = self.value()
-        if not isinstance(array, np.ndarray):
+    def tensor(self) -> Array | DeviceTensor:
+        if not self.is_tensor():
             raise RuntimeException(f"The OrtValue is a {self._type_string}, and holds no tensor")
-        return array
+        tensor: Array | DeviceTensor = self._value
+        return tensor
+
+    def numpy(self) -> Array:
+        """The tensor, sharing this value's memory, or copied from a GPU's."""
+        return np.asarray(self.tensor())
 
     def shape(self) -> list[int]:
-        return list(self.numpy().shape)
+        return list(self.tensor().shape)
 
     def data_type(self) -> str:
         if self.is_tensor():
-            return f"tensor({onnx_name(name_of(self.numpy().dtype))})"
+            return f"tensor({onnx_name(name_of(self.tensor().dtype))})"
         return str(self._type_string)
 
     def element_type(self) -> int:
-        return ONNX_NUMBERS[name_of(self.numpy().dtype)]
+        return ONNX_NUMBERS[name_of(self.tensor().dtype)]
 
     def data_ptr(self) -> int:
-        return address_of(self.numpy())
+        tensor = self.tensor()
+        return address_of(tensor) if isinstance(tensor, np.ndarray) else tensor.address
 
     def tensor_size_in_bytes(self) -> int:
-        return self.numpy().nbytes
+        return self.tensor().nbytes
 
     def device_name(self) -> str:
-        return "cpu"
+        return self._value.device.kind if is_on_device(self.value()) else "cpu"
 
     def has_value(self) -> bool:
         return self.value() is not None
 
     def is_tensor(self) -> bool:
-        return isinstance(self.value(), np.ndarray)
+        return isinstance(self.value(), np.ndarray) or is_on_device(self._value)
 
     def is_tensor_sequence(self) -> bool:
         return isinstance(self.value(), list) and "seq(tensor" in str(self._type_string)
@@ -149,13 +171,16 @@ class OrtValue:
 
     def update_inplace(self, data: Array | OrtValue) -> None:
         """Copies in new elements of the same type and number."""
-        array = self.numpy()
+        array = self.tensor()
         new = as_array("The new data", data, name_of(array.dtype))
         if new.size != array.size:
             raise InvalidArgument(f"The new data has {new.size} elements, not {array.size}")
-        if not array.flags.writeable:
+        if not isinstance(array, np.ndarray):
+            array.assign(new)
+        elif array.flags.writeable:
+            array[...] = new.reshape(array.shape)
+        else:
             raise InvalidArgument("The OrtValue's memory is read-only")
-        array[...] = new.reshape(array.shape)
 
     def close(self) -> None:
         """Lets go of the memory. Arrays that share it stay valid."""

@@ -5,9 +5,10 @@ A formula or index that mentions a `Lane` is a vector, with one element for each
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
+from itertools import zip_longest
 from typing import Any
 
 from tvm import tirx
@@ -119,7 +120,7 @@ class Emitter:
             inside()
         elif not any(sizes.at_most(margin, -1) for margin in unsure):
             signs = reduce(tirx.BitwiseOr, map(self.lower, unsure))
-            with self.function.if_(tirx.GE(signs, tir.integer(0))), self.scope():
+            with self.function.if_(tirx.GE(signs, self.lower(0))), self.scope():
                 inside()
             if outside:
                 with self.otherwise():
@@ -174,6 +175,26 @@ class Emitter:
         for k, position in enumerate(self._positions(address, lane)):
             self.function.emit(tirx.BufferStore(array, tir.shuffle([stored], [k]), [position]))
 
+    def store_all(self, stores: Iterable[tuple[Load, Expr]]) -> None:
+        """Independent stores. Their values are computed in step, which hides each one's latency."""
+        stores = list(stores)
+        outer = len(self._passing)
+        for terms in zip_longest(*(self._steps_to(value, {}) for _, value in stores)):
+            for term in filter(None, terms):
+                self.lower(term)
+        for place, value in stores:
+            self.store(place, value)
+        self._forget_since(outer)
+
+    def _steps_to(self, term: Expr, steps: dict[Expr, None]) -> dict[Expr, None]:
+        if isinstance(term, Apply) and term not in steps:
+            for operand in term.operands:
+                self._steps_to(operand, steps)
+            if term.dtype.is_float and (simpler := lowering.expand(term)) is not None:
+                self._steps_to(simpler, steps)
+            steps[term] = None
+        return steps
+
     def permute(self, vectors: Sequence[Expr], positions: Sequence[int]) -> Expr:
         """The lanes at `positions` of the vectors joined end to end."""
         register = Register(self._name(), vectors[0].dtype, lanes_in(len(positions)))
@@ -214,9 +235,12 @@ class Emitter:
     def _statement(self, term: Term) -> Tir:
         outer = len(self._passing)
         value = self.lower(term)
+        self._forget_since(outer)
+        return value
+
+    def _forget_since(self, outer: int) -> None:
         while len(self._passing) > outer:
             self._known.pop(self._passing.pop(), None)
-        return value
 
     def lower(self, term: Term | int) -> Tir:
         if isinstance(term, int):

@@ -17,6 +17,7 @@ from onnxkiln.cache_directory import cache_directory
 from onnxkiln_runtime import cpu
 from onnxkiln_runtime.atomic_file import atomic_file
 from onnxkiln_runtime.errors import OnnxKilnError
+from onnxkiln_runtime.native import memory_file
 
 from .target import Target
 from .tir import Tir
@@ -26,12 +27,32 @@ from .tir import Tir
 def _generator_digest() -> str:
     """Covers the code that decides what a kernel's text compiles to."""
     folders = (Path(__file__).parent, Path(onnxkiln_passes.__file__).parent / "ir")
-    sources = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py"))]
+    paths = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
+    gpu = folders[0] / "gpu"  # Its kernels are kept by their source.
+    sources = [path.read_bytes() for path in paths if gpu not in path.parents]
     return digest(tvm.__version__, *sources)
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def cached_bytes(name: str) -> bytes | None:
+    path = cache_directory() / "kernels" / name
+    try:
+        content = path.read_bytes()
+        os.utime(path)
+    except OSError:
+        return None
+    return content
+
+
+def keep_bytes(name: str, content: bytes) -> None:
+    folder = cache_directory() / "kernels"
+    with contextlib.suppress(OSError, OnnxKilnError):  # A read-only cache only costs time.
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_file(folder / name) as file:
+            file.write(content)
 
 
 def build_module(functions: Sequence[Tir], target: Target, opt_level: int) -> Tir:
@@ -45,7 +66,6 @@ class ObjectFiles:
     def __init__(self, target: Target, folder: Path) -> None:
         """`folder` holds this compile's own copies, which no pruning of the cache can remove."""
         self.target, self.folder = target, folder
-        self.cache = cache_directory() / "kernels"
         self.pool = ThreadPoolExecutor(cpu.usable_cores())
         self.jobs: list[Future[Path]] = []
 
@@ -57,25 +77,22 @@ class ObjectFiles:
     def add(self, key: str, functions: Callable[[], Sequence[Tir]]) -> bool:
         """Whether the cache already had the object. `key` must determine the functions."""
         path = self.folder / f"{digest(key, self.target, _generator_digest())}.o"
-        try:
-            path.write_bytes((self.cache / path.name).read_bytes())
-            os.utime(self.cache / path.name)
-        except OSError:
+        if (content := cached_bytes(path.name)) is None:
             self.jobs.append(self.pool.submit(self._build_and_keep, functions(), path))
             return False
+        path.write_bytes(content)
         self.jobs.append(self.pool.submit(lambda: path))
         return True
 
     def _build(self, functions: Sequence[Tir], opt_level: int, path: Path) -> Path:
-        build_module(functions, self.target, opt_level).write_to_file(str(path), "o")
+        module = build_module(functions, self.target, opt_level)
+        with open(memory_file(), "rb") as file:  # On a full disk, LLVM would end the process.
+            module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+            path.write_bytes(file.read())
         return path
 
     def _build_and_keep(self, functions: Sequence[Tir], path: Path) -> Path:
-        self._build(functions, 2, path)
-        with contextlib.suppress(OSError, OnnxKilnError):  # A read-only cache only costs time.
-            self.cache.mkdir(parents=True, exist_ok=True)
-            with atomic_file(self.cache / path.name) as file:
-                file.write(path.read_bytes())
+        keep_bytes(path.name, self._build(functions, 2, path).read_bytes())
         return path
 
     def close(self) -> None:

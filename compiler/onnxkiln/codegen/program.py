@@ -5,9 +5,10 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from onnxkiln_passes.ir.graph import Function
 from onnxkiln_passes.plan_memory import MemoryPlan
@@ -32,13 +33,17 @@ class Program:
     messages: Sequence[str]
     kernels: int
     cached: int
+    device: dict[str, Any] = field(default_factory=dict)  # As the manifest's.
 
 
 def generate(
     function: Function, memory: MemoryPlan, target: Target, knobs: Knobs, progress: Progress
 ) -> Program:
-    steps = Steps(target, memory, knobs)
-    host = Host(function, memory, steps)
+    return build(Host(function, memory, Steps(target, memory, knobs)), progress)
+
+
+def build(host: Host, progress: Progress) -> Program:
+    steps, target = host.steps, host.steps.target
     with tempfile.TemporaryDirectory(prefix="onnxkiln-") as folder:
         with closing(ObjectFiles(target, Path(folder))) as objects:
             objects.add_uncached([*host.generate(), steps.dispatcher()])

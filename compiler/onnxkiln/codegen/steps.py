@@ -61,7 +61,7 @@ class Steps:
         arguments = dict(zip(plan.kernel.body.params, kernel.arguments))
         return Launch(
             name,
-            self._describe(node, schedule=plan.schedule),
+            self.describe(node, schedule=plan.schedule),
             first_stage,
             [arguments[x] for x in plan.inputs()],
             [self.weights.packed(plan, buffer, arguments) for buffer in plan.packed],
@@ -73,9 +73,9 @@ class Steps:
         host = {"name": node.attrs["name"], "config": json.loads(node.attrs["config"])}
         for key, values in (("operands", node.operands), ("results", node.results)):
             host[key] = [[x.dtype.name, x.rank] for x in values]
-        return self._describe(node, schedule="host", host=host)
+        return self.describe(node, schedule="host", host=host)
 
-    def _describe(self, node: Node, **details: Any) -> int:
+    def describe(self, node: Node, **details: Any) -> int:
         number = self._numbers[node] = len(self.described)
         sources = (self.memory.base(x).producer for x in uses(node))
         self.described.append(

@@ -149,11 +149,12 @@ class FunctionBuilder:
         self.emit(tirx.DeclBuffer(array, data=data))
         return array
 
+    def body(self, *first: Tir) -> Tir:
+        return _sequence([*first, *self._bodies[0]])
+
     def finish(self) -> Tir:
         self.emit(tirx.Return(integer(0, "int32")))
-        function = tirx.PrimFunc(
-            self.parameters, _sequence(self._bodies[0]), tvm.ir.PrimType("int32")
-        )
+        function = tirx.PrimFunc(self.parameters, self.body(), tvm.ir.PrimType("int32"))
         return function.with_attr(
             {"global_symbol": self.name, "calling_conv": _C_CALLING_CONVENTION}
         )

@@ -1,0 +1,1 @@
+"""GPU code generation: one set of schedules, written out by TVM as CUDA or as WGSL."""

@@ -1,0 +1,129 @@
+"""CUDA output, and its compilation by NVRTC, which needs no toolkit, driver or GPU."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from onnxkiln_passes.ir.dtypes import BOOL
+from onnxkiln_passes.ir.expr import Buffer
+from onnxkiln_runtime.errors import Fail, Unsupported
+from onnxkiln_runtime.providers import hardware
+
+from .. import lowering
+from ..tir import Tir
+from .emitter import DeviceEmitter
+from .plan import GpuPlan, Grid
+from .scalars import Scalars, cast, small
+
+LIBRARY = Path(__file__).with_name("library.cuh")
+FIRST_WITH_TENSOR_CORES = 80  # For the shapes and types that the schedule uses.
+
+_SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
+
+
+def _pointer(name: str, scalar: str) -> Tir:
+    return tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(scalar), "global"))
+
+
+class CudaEmitter(DeviceEmitter):
+    scalars = Scalars(wide=True)
+    shared_bytes = 48 << 10
+
+    def __init__(self, plan: GpuPlan, name: str) -> None:
+        super().__init__(plan, name)
+        self._globals: dict[Buffer, tuple[Tir, Tir]] = {}
+
+    def _global(self, buffer: Buffer) -> Tir:
+        if buffer not in self._globals:
+            scalar = lowering.memory_type(buffer.dtype)
+            data = _pointer(buffer.name, scalar)
+            array = tirx.decl_buffer((small(2**31 - 1),), scalar, "array", data=data, layout=None)
+            self._globals[buffer] = data, array
+        return self._globals[buffer][1]
+
+    def read(self, buffer: Buffer, position: Tir) -> Tir:
+        register = "uint32" if buffer.dtype is BOOL else self.scalars.register(buffer.dtype)
+        return cast(register, tirx.BufferLoad(self._global(buffer), [position]))
+
+    def write(self, buffer: Buffer, position: Tir, value: Tir) -> None:
+        stored = cast(lowering.memory_type(buffer.dtype), value)
+        self.function.emit(tirx.BufferStore(self._global(buffer), stored, [position]))
+
+    def source(self, grid: Grid) -> str:
+        self.run(grid)
+        pairs = [self._globals[buffer] for buffer in self.buffers]
+        pointers = [*(data for data, _ in pairs), _pointer("status", "uint32")]
+        with _source_only():
+            text = self.generate("cuda", pointers, [tirx.DeclBuffer(a, data=d) for d, a in pairs])
+        # The library stands in for TVM's preamble, whose headers are slow to compile.
+        return text[text.rindex('extern "C" __global__') :]
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Where there is a driver, TVM would otherwise compile the source itself, with fast maths."""
+    before = os.environ.get(_SOURCE_ONLY)
+    os.environ[_SOURCE_ONLY] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_SOURCE_ONLY]
+        else:
+            os.environ[_SOURCE_ONLY] = before
+
+
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise Unsupported(
+            f"Compiling for CUDA needs NVRTC: pip install 'onnxkiln[cuda]' ({error})"
+        ) from error
+    return nvrtc
+
+
+def compiler_version() -> tuple[int, ...]:
+    return tuple(_nvrtc().nvrtcVersion()[1:])
+
+
+def find_architecture(name: str | None) -> int:
+    """The named one, else the oldest GPU's here, else one whose PTX runs on all since Ampere."""
+    known = _nvrtc().nvrtcGetSupportedArchs()[1]
+    here = (device.metadata["architecture"] for device in hardware("cuda"))
+    name = name or min(here, key=lambda text: int(text[3:]), default="sm_80")
+    match = re.fullmatch(r"sm_(\d+)", name)
+    if not match or int(match[1]) not in known:
+        choices = ", ".join(f"sm_{number}" for number in known)
+        raise Unsupported(f"Cannot build for the GPU architecture {name!r}: use one of {choices}.")
+    return int(match[1])
+
+
+def compile_source(source: str, architecture: int) -> tuple[bytes, bytes]:
+    """The cubin, and the PTX from which a driver makes code for later GPUs."""
+    nvrtc = _nvrtc()
+    text = (LIBRARY.read_text() + source).encode()
+    _, program = nvrtc.nvrtcCreateProgram(text, b"kernel.cu", 0, [], [])
+
+    def fetch(part: str) -> bytes:
+        content = bytearray(getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{part}")(program, content)
+        return bytes(content)
+
+    try:
+        options = [f"-arch=sm_{architecture}".encode(), b"-default-device", b"-w"]
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            raise Fail(f"NVRTC refused a kernel: {fetch('ProgramLog').decode()}")
+        return fetch("CUBIN"), fetch("PTX")
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

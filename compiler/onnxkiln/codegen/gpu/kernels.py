@@ -1,0 +1,155 @@
+"""A model's GPU functions: each distinct kernel is scheduled and written out once."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxkiln_passes.ir import primitives
+from onnxkiln_passes.ir.dtypes import DType
+from onnxkiln_passes.ir.expr import Buffer
+from onnxkiln_passes.ir.graph import Function, Node, Origin
+from onnxkiln_passes.ir.sizes import Size
+from onnxkiln_runtime import cpu
+from onnxkiln_runtime.gpu.commands import Entry
+
+from ..kernel import Kernel
+from ..objects import cached_bytes, digest, keep_bytes
+from ..program import Progress
+from ..steps import Knobs
+from ..target import Target
+from ..weights import Weights
+from . import cuda, wgsl
+from .placement import viewed
+from .plan import GpuPlan, Grid, Unfit
+from .schedules import apply_schedule
+
+_UNNAMED = "kiln_unnamed"
+
+
+def product_types(function: Function) -> dict[Origin, DType | None]:
+    """The 16-bit type of each node that multiplies matrices, or None. Passes erase this."""
+    nodes = [node for block in function.body.blocks() for node in block.nodes]
+    demoted = {n.operands[0]: n.result.dtype for n in nodes if n.attrs.get("fn") == "demote"}
+    found: dict[Origin, DType | None] = {}
+    for node in nodes:
+        if node.op in (primitives.matmul, primitives.conv):
+            half = demoted.get(node.result)
+            for origin in node.origins:  # Nodes with no name share an origin.
+                found[origin] = half if found.get(origin, half) is half else None
+    return found
+
+
+@dataclass(frozen=True)
+class Written:
+    """A grid as a function of the artifact."""
+
+    number: int
+    grid: Grid
+    buffers: Sequence[Buffer]
+    sizes: Sequence[Size]
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    plan: GpuPlan
+    functions: Sequence[Written]
+
+
+class DeviceKernels:
+    def __init__(
+        self,
+        kind: str,
+        architecture: int | None,
+        host: Target,
+        knobs: Knobs,
+        halves: Mapping[Origin, DType | None],
+    ) -> None:
+        """`architecture` is CUDA's, and `halves` comes from `product_types`."""
+        self.architecture, self.host, self.knobs, self.halves = architecture, host, knobs, halves
+        self.emitter = cuda.CudaEmitter if kind == "cuda" else wgsl.WgslEmitter
+        self.by_node: dict[Node, tuple[Kernel, Scheduled]] = {}
+        self.refusals: dict[Node, str] = {}
+        self.functions: list[tuple[Entry, str]] = []
+        self.cached = 0
+        self._known: dict[tuple[str, DType | None], Scheduled | str] = {}
+
+    def __len__(self) -> int:
+        return sum(isinstance(known, Scheduled) for known in self._known.values())
+
+    def add(self, node: Node) -> bool:
+        """Whether the device can run the node."""
+        kernel, types = Kernel(node), {self.halves[o] for o in node.origins if o in self.halves}
+        if any(
+            (data := viewed(x).data) is not None and data.dtype == object for x in kernel.arguments
+        ):
+            self.refusals[node] = "it reads sizes"
+            return False
+        key = kernel.text, types.pop() if len(types) == 1 else None
+        if key not in self._known:
+            try:
+                self._known[key] = self._schedule(kernel, key[1])
+            except Unfit as error:
+                self._known[key] = str(error)
+        if isinstance(known := self._known[key], str):
+            self.refusals[node] = known
+        else:
+            self.by_node[node] = kernel, known
+        return node in self.by_node
+
+    def _schedule(self, kernel: Kernel, half: DType | None) -> Scheduled:
+        tensor_cores = (self.architecture or 0) >= cuda.FIRST_WITH_TENSOR_CORES
+        plan = GpuPlan(kernel, self.host, self.knobs(kernel), tensor_cores=tensor_cores, half=half)
+        apply_schedule(plan)
+        written, functions = [], []
+        for number, grid in enumerate(plan.grids, len(self.functions)):
+            e = self.emitter(plan, _UNNAMED)
+            source = e.source(grid)
+            entry = Entry(
+                name=f"{plan.schedule}_{digest(source)[:12]}",
+                threads=grid.threads,
+                item_bytes=[buffer.dtype.itemsize for buffer in e.buffers],
+                written=[buffer in e.written for buffer in e.buffers],
+                size_types="".join("q" if scalar == "int64" else "i" for _, scalar in e.sizes),
+                may_fail=e.may_fail,
+                tf32=grid.tf32,
+            )
+            functions.append((entry, source.replace(_UNNAMED, entry.name)))
+            written.append(Written(number, grid, e.buffers, [size for size, _ in e.sizes]))
+        self.functions += functions
+        return Scheduled(plan, written)
+
+    def store(self, weights: Weights, progress: Progress) -> dict[str, Any]:
+        """Puts the functions' code among the weights, and describes it for the manifest."""
+
+        def place(code: bytes) -> list[int]:
+            offset = weights.array(code, np.frombuffer(code, np.uint8))
+            return [offset, len(code), zlib.crc32(code)]
+
+        entries = []
+        with ThreadPoolExecutor(cpu.usable_cores()) as pool:
+            images = pool.map(self._images, [source for _, source in self.functions])
+            for (entry, _), (codes, cached) in zip(self.functions, images):
+                progress("Compiling GPU kernels", len(entries), len(self.functions))
+                entries.append(asdict(replace(entry, code=list(map(place, codes)))))
+                self.cached += cached
+        library = None if self.architecture else place(wgsl.LIBRARY.read_bytes())
+        return {"functions": entries, "library": library}
+
+    def _images(self, source: str) -> tuple[Sequence[bytes], bool]:
+        """A function's code in each form, and whether the cache had it."""
+        if not self.architecture:
+            return [source.encode()], False
+        key = source, cuda.LIBRARY.read_text(), self.architecture, cuda.compiler_version()
+        names = [f"{digest(*key)}.{suffix}" for suffix in ("cubin", "ptx")]
+        if len(kept := list(filter(None, map(cached_bytes, names)))) == len(names):
+            return kept, True
+        images = cuda.compile_source(source, self.architecture)
+        for name, image in zip(names, images):
+            keep_bytes(name, image)
+        return images, False

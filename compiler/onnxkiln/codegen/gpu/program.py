@@ -1,0 +1,51 @@
+"""Generates a function's GPU code, and the native library that drives it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from onnxkiln_passes.ir.dtypes import DType
+from onnxkiln_passes.ir.graph import Function, Origin
+from onnxkiln_passes.plan_memory import plan_memory
+
+from ...options import CompileOptions
+from ..program import Program, Progress, build
+from ..steps import Knobs, Steps
+from ..target import Target
+from . import cuda
+from .host import GpuHost
+from .kernels import DeviceKernels, product_types
+from .placement import Placement
+
+
+class GpuGenerator:
+    def __init__(self, options: CompileOptions) -> None:
+        self.options = options
+        cubins = options.target == "cuda"
+        self.architecture = cuda.find_architecture(options.gpu_arch) if cubins else None
+        self.halves: dict[Origin, DType | None] = {}
+
+    def observe(self, stage: str, function: Function) -> None:
+        if stage == "frontend":
+            self.halves = product_types(function)
+
+    def generate(
+        self, function: Function, target: Target, knobs: Knobs, progress: Progress
+    ) -> Program:
+        progress("Writing GPU kernels", 0, 1)
+        kernels = DeviceKernels(self.options.target, self.architecture, target, knobs, self.halves)
+        placement = Placement(function, kernels.add)
+        memory = plan_memory(function, reuse=self.options.mem_pattern)
+        host = GpuHost(function, memory, Steps(target, memory, knobs), kernels, placement)
+        program = build(host, progress)
+        device = kernels.store(program.weights, progress) | {
+            "architecture": self.architecture and f"sm_{self.architecture}",
+            "weights": list(host.device_weights),
+            "host_reads": [bool(placement.host_reads[x]) for x in function.body.params],
+        }
+        return replace(
+            program,
+            kernels=program.kernels + len(kernels),
+            cached=program.cached + kernels.cached,
+            device=device,
+        )

@@ -1,0 +1,81 @@
+"""A product on NVIDIA's tensor cores, from 16-bit or TF32 operands into float32 sums.
+
+Counted in 32-bit words, `mma.sync` has one layout for all three types: lane `4g + t` holds words
+`t` and `t + 4` of rows `g` and `g + 8` on the left and of column `g` on the right, and the sums of
+those two rows in columns `2t` and `2t + 1`.
+"""
+
+from __future__ import annotations
+
+from itertools import product as pairs
+
+from tvm import tirx
+
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.dtypes import F32, U16, U32, DType
+from onnxkiln_passes.ir.expr import Expr, apply, const
+from onnxkiln_passes.ir.sizes import Shape, Size
+
+from ..emitter import DeviceEmitter
+from ..plan import WARP, GpuPlan, Grid
+from ..scalars import call, small
+from .tiles import Product, Tile
+
+_WARPS = (2, 2)  # Down and along a block.
+_ROWS, _COLUMNS, _WORDS = 16, 8, 8  # Of one instruction.
+_STAGED_WORDS = 16
+_PADDING = 4  # With it, the 32 words that a warp reads at once lie in 32 banks.
+
+
+def _word(elements: list[Expr], dtype: DType) -> Expr:
+    if dtype is F32:  # The instruction drops the low 13 bits, so this rounds to the nearest.
+        (x,) = elements
+        return apply("select", apply("isnan", x), const(0x7FC00000, U32), x.bitcast(U32) + 0x1000)
+    low, high = (x.astype(dtype).bitcast(U16).astype(U32) for x in elements)
+    return low | high << 16
+
+
+def tensor_core_grid(plan: GpuPlan, product: Product, active: Size, dtype: DType) -> Grid:
+    down = plan.knob("warp_rows", 2, (1, 2, 4))
+    along = plan.knob("warp_columns", 4, (2, 4, 8))
+    height, width = _WARPS[0] * down * _ROWS, _WARPS[1] * along * _COLUMNS
+    threads, packing = _WARPS[0] * _WARPS[1] * WARP, 4 // dtype.itemsize
+
+    def body(e: DeviceEmitter, block: Size, thread: Size) -> None:
+        tile, extents = Tile(e, product, block, height, width), (*_WARPS, 8, 4)
+        warp_row, warp_column, g, t = map(e.index, sizes.unravel(thread, extents), extents)
+        top, side_start = warp_row * down * _ROWS, warp_column * along * _COLUMNS
+        staged = [e.shared(U32, lines, _STAGED_WORDS + _PADDING) for lines in (height, width)]
+        sums = e.local(F32, down * along * 4)
+        for k in range(down * along * 4):
+            e.store(sums[k], const(0, F32))
+        with e.loop(sizes.ceil_divide(product.depth, _STAGED_WORDS * packing)) as stage:
+            for side, memory in enumerate(staged):
+                for line, word in tile.shares(side, thread, threads, _STAGED_WORDS):
+                    first = (stage * _STAGED_WORDS + word) * packing
+                    elements = [tile.element(side, line, first + k) for k in range(packing)]
+                    e.store(memory[line, word], _word(elements, dtype))
+            e.barrier()
+            with e.loop(_STAGED_WORDS // _WORDS) as step:
+
+                def fragment(side: int, start: Size, lines: tuple[int, ...]) -> list[Expr]:
+                    places = pairs((0, 4), lines)
+                    memory, word = staged[side], step * _WORDS + t
+                    return [e.let(memory[start + g + line, word + w]) for w, line in places]
+
+                left = [fragment(0, top + i * _ROWS, (0, 8)) for i in range(down)]
+                right = [fragment(1, side_start + j * _COLUMNS, (0,)) for j in range(along)]
+                for k, (a, b) in enumerate(pairs(left, right)):
+                    into = tirx.address_of(tirx.BufferLoad(e.arrays[sums], [small(4 * k)]))
+                    mma = call("int32", f"mma_{dtype.name}", into, *map(e.lower, a + b))
+                    e.function.emit(tirx.Evaluate(mma))
+            e.barrier()
+
+        def place(k: Size) -> Shape:
+            i, j, lower, odd = sizes.unravel(k, (down, along, 2, 2))
+            return top + i * _ROWS + lower * 8 + g, side_start + j * _COLUMNS + 2 * t + odd
+
+        tile.store(plan, sums, place)
+
+    blocks = sizes.product(product.tiles(height, width))
+    return Grid(blocks, body, active, threads, product.flops, tf32=dtype is F32 or None)

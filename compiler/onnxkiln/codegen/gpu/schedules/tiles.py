@@ -1,0 +1,134 @@
+"""A product in tiles: a block stages slices of both operands in shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import product as pairs
+
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.expr import Buffer, Expr, const, grid, when
+from onnxkiln_passes.ir.sizes import Counter, Shape, Size
+
+from ...lanes import is_dense, loads_in
+from ..emitter import DeviceEmitter
+from ..plan import THREADS, GpuPlan, Grid
+
+Operand = Callable[[Shape, Size, Size], Expr]  # By batch, row or column, and step.
+
+_SIDE = 16  # A block's threads are a square.
+_DEPTH = 16
+_BUSY_BLOCKS = 64
+
+
+@dataclass(frozen=True)
+class Product:
+    """For each index of `batch`: `rows x depth` times `depth x columns`."""
+
+    batch: Shape
+    rows: Size
+    depth: Size
+    columns: Size
+    left: Operand
+    right: Operand
+    index: Callable[[Shape, Size, Size], Shape]  # In the result, by batch, row and column.
+
+    @property
+    def flops(self) -> Size:
+        return 2 * sizes.product([*self.batch, self.rows, self.depth, self.columns])
+
+    def tiles(self, height: int, width: int) -> Shape:
+        down, along = sizes.ceil_divide(self.rows, height), sizes.ceil_divide(self.columns, width)
+        return (*self.batch, down, along)
+
+
+class Tile:
+    """One block's part of a product."""
+
+    def __init__(
+        self, e: DeviceEmitter, product: Product, block: Size, height: int, width: int
+    ) -> None:
+        extents = product.tiles(height, width)
+        *batch, down, along = map(e.index, sizes.unravel(block, extents), extents)
+        self.e, self.product, self.batch = e, product, tuple(batch)
+        self.sides = (
+            (product.left, product.rows, down * height, height),
+            (product.right, product.columns, along * width, width),
+        )
+
+    def element(self, side: int, line: Size, k: Size) -> Expr:
+        """Of the left (0) or right (1) operand, at a row or column of the tile. Zero outside."""
+        (operand, extent, first, _), depth = self.sides[side], self.product.depth
+        inside = operand(self.batch, self.e.index(first + line, extent), self.e.index(k, depth))
+        return when([extent - 1 - first - line, depth - 1 - k], inside, const(0, inside.dtype))
+
+    def shares(self, side: int, thread: Size, threads: int, depth: int) -> Iterator[Shape]:
+        """The (line, step) places that a thread stages. Neighbours read neighbouring memory."""
+        operand, extent, _, lines = self.sides[side]
+        line = Counter("line", extent)
+        sample = operand(grid(self.product.batch), line.size, sizes.symbol("step"))
+        across = all(is_dense(load, line) for load in loads_in(sample))
+        for start in range(0, lines * depth, threads):
+            if across:
+                yield sizes.unravel(start + thread, (depth, lines))[::-1]
+            else:
+                yield sizes.unravel(start + thread, (lines, depth))
+
+    def store(self, plan: GpuPlan, sums: Buffer, place: Callable[[Size], Shape]) -> None:
+        """Finishes each of a thread's sums, whose row and column in the tile `place` gives."""
+        e, (count,) = self.e, sums.shape
+        assert isinstance(count, int)
+        # The loop indexes a copy, because that keeps the sums themselves in registers.
+        copy = e.local(sums.dtype, count)
+        for k in range(count):
+            e.store(copy[k], sums[k])
+        with e.loop(count) as k:
+            at = [first + line for (_, _, first, _), line in zip(self.sides, place(k))]
+            extents = (self.product.rows, self.product.columns)
+
+            def finish() -> None:
+                index = self.product.index(self.batch, *map(e.index, at, extents))
+                e.store(*plan.kernel.finish(index, e.let(copy[k])))
+
+            e.choose([extent - 1 - i for i, extent in zip(at, extents)], finish)
+
+
+def tiled_grid(plan: GpuPlan, product: Product, active: Size, tf32: bool | None) -> Grid:
+    dtype = plan.kernel.anchors[0].result.dtype
+    narrow = next((n for n in (1, 2) if sizes.at_most(product.columns, n * _SIDE)), 4)
+    blocks = sizes.product(product.tiles(4 * _SIDE, narrow * _SIDE))
+    few = isinstance(blocks, int) and blocks < _BUSY_BLOCKS
+    down = plan.knob("thread_rows", 2 if few else 4, (1, 2, 4, 8))
+    along = plan.knob("thread_columns", narrow, (1, 2, 4))
+    counts = (down, along)
+
+    def body(e: DeviceEmitter, block: Size, thread: Size) -> None:
+        tile = Tile(e, product, block, down * _SIDE, along * _SIDE)
+        own = [e.index(i, _SIDE) for i in sizes.unravel(thread, (_SIDE, _SIDE))]
+        # The extra element spreads a column over the memory's banks.
+        staged = [e.shared(dtype, _DEPTH, count * _SIDE + 1) for count in counts]
+        sums = e.local(dtype, down * along)
+        for k in range(down * along):
+            e.store(sums[k], const(0, dtype))
+        with e.loop(sizes.ceil_divide(product.depth, _DEPTH)) as stage:
+            for side, memory in enumerate(staged):
+                for line, k in tile.shares(side, thread, THREADS, _DEPTH):
+                    value = tile.element(side, line, stage * _DEPTH + k)
+                    e.store(memory[k, line], value.astype(dtype))
+            e.barrier()
+            with e.loop(_DEPTH) as k:
+                left, right = (
+                    [e.let(memory[k, i * _SIDE + first]) for i in range(count)]
+                    for memory, first, count in zip(staged, own, counts)
+                )
+                for at, (a, b) in enumerate(pairs(left, right)):
+                    e.store(sums[at], sums[at] + a * b)
+            e.barrier()
+        tile.store(
+            plan,
+            sums,
+            lambda k: tuple(i * _SIDE + j for i, j in zip(sizes.unravel(k, counts), own)),
+        )
+
+    blocks = sizes.product(product.tiles(down * _SIDE, along * _SIDE))
+    return Grid(blocks, body, active, flops=product.flops, tf32=tf32)

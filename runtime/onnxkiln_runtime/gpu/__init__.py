@@ -1,0 +1,1 @@
+"""Runs GPU artifacts: one layer that plans memory and launches, over a driver for each target."""

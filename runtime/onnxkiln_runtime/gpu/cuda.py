@@ -1,0 +1,237 @@
+"""The CUDA driver, on cuda-bindings. The result of every call is checked."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from ..errors import EPFail
+from ..native import address_of
+from ..ports import Array
+from ..providers import OrtHardwareDevice, OrtHardwareDeviceType
+from .commands import Entry
+from .device import Batch, Launch, ReadCode, Region, Settings, padded
+
+_OPTIONS = ("device_id", "gpu_mem_limit", "user_compute_stream", "enable_cuda_graph", "use_tf32")
+_OLDEST_DRIVER = 13000  # NVRTC's release decides it.
+_NON_BLOCKING = 1
+_SIZE_TYPES = {"i": ctypes.c_int32, "q": ctypes.c_int64}
+
+
+@cache
+def _driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise EPFail("CUDA needs cuda-bindings: pip install 'onnxkiln[cuda]'") from error
+    return driver
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    result, *values = getattr(_driver(), name)(*arguments)
+    if result:
+        raise EPFail(f"{name} failed with {getattr(result, 'name', result)}")
+    return values[0] if values else None
+
+
+def _device_count() -> int:
+    """Raises `EPFail`, saying what to install, if there is no device."""
+    advice = "Install NVIDIA's driver, release 580 or later."
+    _driver()
+    try:
+        _call("cuInit", 0)
+    except (RuntimeError, EPFail) as error:
+        raise EPFail(f"CUDA found no driver or no GPU ({error}). {advice}") from error
+    if (version := _call("cuDriverGetVersion")) < _OLDEST_DRIVER:
+        raise EPFail(f"The driver has only CUDA {version // 1000}. {advice}")
+    return int(_call("cuDeviceGetCount"))
+
+
+def _architecture(device: Any) -> int:
+    attributes = _driver().CUdevice_attribute
+    major, minor = (
+        _call("cuDeviceGetAttribute", attributes[f"CU_DEVICE_ATTRIBUTE_{name}"], device)
+        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR")
+    )
+    return int(10 * major + minor)
+
+
+def hardware() -> list[OrtHardwareDevice]:
+    found = []
+    for number in range(_device_count()):
+        device = _call("cuDeviceGet", number)
+        name = _call("cuDeviceGetName", 256, device).split(b"\0")[0].decode()
+        metadata = {"name": name, "architecture": f"sm_{_architecture(device)}", "features": ""}
+        found.append(OrtHardwareDevice(OrtHardwareDeviceType.GPU, "NVIDIA", metadata, number))
+    return found
+
+
+def open_device(options: Mapping[str, str]) -> tuple[Stream, Settings]:
+    settings = Settings.parse(options, _OPTIONS)
+    context, given = Context(settings.device_id), settings.user_compute_stream
+    if given is None:
+        with context.current():
+            stream = context.own(_call("cuStreamCreate", _NON_BLOCKING), "cuStreamDestroy")
+    else:
+        stream = Memory(given)
+    return Stream(context, stream, graphs=bool(settings.enable_cuda_graph)), settings
+
+
+def shared_device(device_id: int) -> Stream:
+    return Stream(Context(device_id), None)
+
+
+class Memory:
+    """A driver's address or handle, and whatever keeps it valid."""
+
+    def __init__(self, address: int, owner: object = None) -> None:
+        self.address, self.owner = address, owner
+
+
+def _in_this_process(owner: object, release: Callable[..., object], *arguments: object) -> None:
+    """Releases when `owner` is collected, but never at exit or in a forked child."""
+    process = os.getpid()
+    weakref.finalize(owner, lambda: os.getpid() == process and release(*arguments)).atexit = False
+
+
+class Context:
+    """A hold on a device's primary context, which PyTorch and CuPy use too."""
+
+    def __init__(self, device_id: int) -> None:
+        if device_id not in range(count := _device_count()):
+            raise EPFail(f"There is no CUDA device {device_id}: this machine has {count}")
+        self.device_id, device = device_id, _call("cuDeviceGet", device_id)
+        self.architecture = _architecture(device)
+        self._handle = _call("cuDevicePrimaryCtxRetain", device)
+        _in_this_process(self, _call, "cuDevicePrimaryCtxRelease", device)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        _call("cuCtxPushCurrent", self._handle)
+        try:
+            yield
+        finally:
+            _call("cuCtxPopCurrent")
+
+    def own(self, handle: Any, release: str) -> Memory:
+        owned = Memory(int(handle))
+        _in_this_process(owned, self._release, release, owned.address)
+        return owned
+
+    def _release(self, name: str, handle: int) -> None:
+        with self.current():
+            _call(name, handle)
+
+
+def _address(region: Region) -> int:
+    return int(region.memory.address + region.offset)
+
+
+class Stream:
+    kind, largest = "cuda", 2**62
+
+    def __init__(self, context: Context, stream: Memory | None, *, graphs: bool = False) -> None:
+        """With no `stream`, it is the default one, and `synchronize` waits for every stream."""
+        self.context, self.device_id, self.graphs = context, context.device_id, graphs
+        self._stream, self.handle = stream, stream.address if stream else 0
+        self.using = context.current
+
+    def shared(self) -> Stream:
+        return Stream(self.context, None)
+
+    def allocate(self, size: int) -> Region:
+        return Region(self.context.own(_call("cuMemAlloc", padded(size)), "cuMemFree"), 0, size)
+
+    def write(self, region: Region, data: Array) -> None:
+        if data.size:
+            _call("cuMemcpyHtoDAsync", _address(region), address_of(data), data.size, self.handle)
+            # The driver has not yet read memory that its owner has pinned.
+            _call("cuStreamSynchronize", self.handle)
+
+    def read(self, region: Region, into: Array) -> None:
+        if into.size:
+            _call("cuMemcpyDtoHAsync", address_of(into), _address(region), into.size, self.handle)
+        _call("cuStreamSynchronize", self.handle)
+
+    def copy(self, destination: Region, source: Region) -> None:
+        if source.size:
+            addresses = map(_address, (destination, source))
+            _call("cuMemcpyDtoDAsync", *addresses, source.size, self.handle)
+
+    def synchronize(self) -> None:
+        if self._stream:
+            _call("cuStreamSynchronize", self.handle)
+        else:
+            _call("cuCtxSynchronize")
+
+    def launcher(self, description: Mapping[str, Any], code: ReadCode) -> Modules:
+        built, found = int(description["architecture"][3:]), self.context.architecture
+        if found < built:
+            raise EPFail(
+                f"The artifact was compiled for sm_{built}, and the GPU is older. "
+                f"Compile it with --gpu-arch sm_{found}."
+            )
+        return Modules(self, code, from_ptx=found // 10 != built // 10)
+
+
+class Modules:
+    """A function is loaded when first used."""
+
+    def __init__(self, stream: Stream, code: ReadCode, *, from_ptx: bool) -> None:
+        self._stream, self._code, self._from_ptx = stream, code, from_ptx
+        self._loaded: dict[str, tuple[Any, Memory]] = {}
+
+    def _function(self, entry: Entry) -> Any:
+        if entry.name not in self._loaded:
+            image = self._code(entry.code[self._from_ptx])
+            module = self._stream.context.own(_call("cuModuleLoadData", image), "cuModuleUnload")
+            function = _call("cuModuleGetFunction", module.address, entry.name.encode())
+            self._loaded[entry.name] = function, module
+        return self._loaded[entry.name][0]
+
+    def prepare(self, launches: Sequence[Launch], status: Region) -> Batch:
+        calls = []
+        for step, entry, blocks, _, tensors, sizes in launches:
+            values = (*map(_address, (*tensors, status)), step, *sizes)
+            pointers = [ctypes.c_void_p] * (len(tensors) + 1)
+            types = (*pointers, *map(_SIZE_TYPES.get, f"i{entry.size_types}"))
+            calls.append((self._function(entry), blocks, entry.threads, (values, types)))
+        return _Batch(self._stream, calls)
+
+
+class _Batch:
+    """Becomes a graph when it runs again: sizes that never return would not repay one."""
+
+    def __init__(self, stream: Stream, calls: Sequence[Any]) -> None:
+        self._stream, self._calls = stream, calls
+        self._has_run = False
+        self._graph: Memory | None = None
+
+    def __call__(self) -> None:
+        stream = self._stream.handle
+        if self._has_run and self._stream.graphs:
+            self._graph = self._graph or self._build_graph()
+            _call("cuGraphLaunch", self._graph.address, stream)
+        else:
+            for function, blocks, threads, arguments in self._calls:
+                _call(
+                    "cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, 0
+                )
+        self._has_run = True
+
+    def _build_graph(self) -> Memory:
+        """Node by node, since a stream's capture breaks if another thread waits for the device."""
+        own = self._stream.context.own
+        graph, before = own(_call("cuGraphCreate", 0), "cuGraphDestroy"), list[Any]()
+        for function, blocks, threads, arguments in self._calls:
+            node = _driver().CUDA_KERNEL_NODE_PARAMS()
+            node.func, node.kernelParams = function, arguments
+            node.gridDimX, node.gridDimY, node.gridDimZ = blocks, 1, 1
+            node.blockDimX, node.blockDimY, node.blockDimZ = threads, 1, 1
+            before = [_call("cuGraphAddKernelNode", graph.address, before, len(before), node)]
+        return own(_call("cuGraphInstantiate", graph.address, 0), "cuGraphExecDestroy")
