@@ -38,7 +38,7 @@ class Interpreted:
     def __init__(self, model):
         self.imported = import_model(model)
         quantized(self.imported.function)
-        self.steps = STEPS | {"random_key": RandomKeys()}
+        self.steps = STEPS | {"random_key": RandomKeys(0)}
 
     def nodes(self):
         return [node for block in self.imported.function.body.blocks() for node in block.nodes]
