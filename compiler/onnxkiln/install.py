@@ -36,7 +36,6 @@ def install_as_onnxruntime() -> None:
         "NotImplemented": errors.Unsupported,
         "__version__": API_VERSION,
         "get_version_string": lambda: API_VERSION,
-        "disable_telemetry_events": lambda: None,  # There is none.
     }
     for name in _MODULES:
         module = sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))

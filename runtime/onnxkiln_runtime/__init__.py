@@ -4,13 +4,14 @@ from .custom_ops import CustomOp, ir_op, numpy_op
 from .descriptions import ModelMetadata, NodeArg
 from .errors import OnnxKilnError
 from .io_binding import IOBinding
-from .log import set_default_logger_severity, set_default_logger_verbosity
+from .log import disable_telemetry_events, set_default_logger_severity, set_default_logger_verbosity
 from .options import (
     ExecutionMode,
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
     set_global_thread_pool_sizes,
+    set_seed,
 )
 from .providers import (
     OrtEpDevice,
@@ -42,6 +43,7 @@ __all__ = [
     "Provider",
     "RunOptions",
     "SessionOptions",
+    "disable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
     "get_device",
@@ -51,4 +53,5 @@ __all__ = [
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "set_global_thread_pool_sizes",
+    "set_seed",
 ]

@@ -52,6 +52,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 global_thread_counts = {"intra_op": 0, "inter_op": 0}
+default_seed: int | None = None
 
 
 def set_global_thread_pool_sizes(
@@ -62,6 +63,12 @@ def set_global_thread_pool_sizes(
         intra_op=_convert("intra_op_num_threads", intra_op_num_threads),
         inter_op=_convert("inter_op_num_threads", inter_op_num_threads),
     )
+
+
+def set_seed(seed: int) -> None:
+    """Seeds the random operators of later sessions, where the model gives no seed."""
+    global default_seed
+    default_seed = _convert("The seed", seed)
 
 
 def _convert(name: str, value: Any, kind: Callable[[Any], Any] = int) -> Any:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 
 import onnx
@@ -141,6 +142,16 @@ onnxkiln.InferenceSession(sys.argv[1]).run(None, {"x": [[1, 2, 3, 4]]})"""
     children = [python(code, dense_path, log, "live") for _ in range(3)]
     assert [child.wait() for child in children] == [0, 0, 0]
     assert log.read_text().split() == ["compile"] * 2
+
+
+def test_a_full_disk_during_a_compile(dense_path, tmp_path, monkeypatch):
+    (full := tmp_path / "full").mkdir()
+    (full / "host0.o").symlink_to("/dev/full")
+    monkeypatch.setattr(tempfile, "mkdtemp", lambda *_: str(full))
+    (tmp_path / "m.kiln").write_text("earlier")
+    with pytest.raises(errors.Fail, match="No space left"):
+        onnxkiln.compile(dense_path, tmp_path / "m.kiln")
+    assert (tmp_path / "m.kiln").read_text() == "earlier"
 
 
 def test_a_cache_that_cannot_be_made_says_how_to_move_it(dense_path, monkeypatch):

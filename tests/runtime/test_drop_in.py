@@ -45,6 +45,11 @@ def test_run(ort, dense_path):
             check_dense(outputs, dense_input(batch))
 
 
+def test_stray_keywords_and_telemetry(ort, dense_path):
+    ort.disable_telemetry_events()
+    check_dense(ort.InferenceSession(dense_path, device="cpu").run(None, {"x": X}), X)
+
+
 def test_outputs_by_name(session):
     check_dense(session.run(["best", "y"], {"x": X})[::-1], X)
     check_dense(session.run([], {"x": X}), X)
@@ -229,6 +234,23 @@ def test_errors_have_the_same_names(ort, session, tmp_path):
     picker, ones = ort.InferenceSession(divide_and_pick().SerializeToString()), np.ones(2, "i4")
     assert error_name(picker.run, None, {"a": ones, "b": ones, "places": [2]}) == "InvalidArgument"
     assert error_name(picker.run, None, {"a": ones, "b": 0 * ones, "places": [0]}) == "Fail"
+
+
+def test_a_global_seed(ort, monkeypatch):
+    monkeypatch.setattr("onnxkiln_runtime.options.default_seed", None)
+
+    def noise(seed):
+        ort.set_seed(seed)
+        session = open_text(
+            ort,
+            """noise (float[n] x) => (float[n] a, float[n] b) {
+                a = RandomUniformLike(x)
+                b = RandomUniformLike(x)
+            }""",
+        )
+        return [out.tolist() for out in session.run(None, {"x": BIAS})]
+
+    assert noise(1) == noise(1) != noise(2) and noise(1)[0] != noise(1)[1]
 
 
 def test_strings(ort):

@@ -152,6 +152,11 @@ def test_outputs_belong_to_the_caller(artifact, size):
         assert (output == i + WEIGHT + 1).all()
 
 
+def test_outputs_of_any_order_of_sizes_are_whole(artifact):
+    session, random = open_session(artifact), np.random.default_rng(0)
+    assert all(adds_weight(session, int(2**power)) for power in random.uniform(10, 20, 60))
+
+
 def test_growing_outputs_take_no_new_pages(artifact):
     session, x = open_session(artifact, intra_op_num_threads=1), np.arange(200_000)
     held = [session.run(None, feed(x[:100_000])) for _ in range(2)].pop()

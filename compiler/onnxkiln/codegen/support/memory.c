@@ -141,6 +141,9 @@ static void output_free(output_header *header) {
     else munmap(header, header->capacity);
 }
 
+/* The slack lets an output that grows with each run, such as a decoder's cache, stay put. */
+static int64_t with_slack(int64_t size) { return round_up(size + size / 2, LINE); }
+
 static output_header *output_from_shelf(int64_t shelf, int64_t size) {
     for (int i = 0; i < SHELF_DEPTH; i++) {
         if (!atomic_load_explicit(&shelves[shelf][i], memory_order_relaxed)) continue;
@@ -148,6 +151,10 @@ static output_header *output_from_shelf(int64_t shelf, int64_t size) {
         if (!header) continue;
         /* A small result must not pin a large block. */
         if (size <= header->capacity && header->capacity <= 4 * size) return header;
+        if (size > header->capacity && header->capacity >= MAPPED_OUTPUT) {
+            output_header *grown = mremap(header, header->capacity, with_slack(size), MREMAP_MAYMOVE);
+            if (grown != MAP_FAILED) return grown->capacity = with_slack(size), grown;
+        }
         output_free(header);
     }
     return NULL;
@@ -158,11 +165,11 @@ void *output_take(int64_t index, int64_t bytes, bool recycle) {
     int64_t size = bytes + LINE, shelf = recycle ? index % SHELVES : -1;
     output_header *header = recycle ? output_from_shelf(shelf, size) : NULL;
     if (!header) {
-        /* The slack lets an output that grows with each run, such as a decoder's cache, stay put. */
-        int64_t capacity = round_up(size + size / 2, LINE);
+        int64_t capacity = with_slack(size);
         header = capacity < MAPPED_OUTPUT ? aligned_alloc(LINE, capacity) : (void *)map_pages(capacity, 0);
         if (!header) return NULL;
-        prefer_huge_pages((char *)header, (char *)header + size);
+        /* All of it or none, since only a mapping that is in one piece can grow. */
+        if (size >= 2 * HUGE_PAGE) madvise(header, capacity, MADV_HUGEPAGE);
         *header = (output_header){capacity, shelf};
     }
     return (char *)header + LINE;
