@@ -164,7 +164,11 @@ def lower(term: Apply, operands: Sequence[Tir], lanes: int, target: Target) -> T
             # TVM tells LLVM that these never wrap, even unsigned. At twice the width they do not,
             # and LLVM narrows them again.
             signed, wide = (tir.typed(f"int{n * source.itemsize}", lanes) for n in (8, 16))
-            a, b = (tirx.Cast(wide, tirx.reinterpret(signed, x)) for x in operands)
+            # TVM takes a reinterpreted literal zero for a null pointer.
+            a, b = (
+                tirx.Cast(wide, x if isinstance(x, tirx.IntImm) else tirx.reinterpret(signed, x))
+                for x in operands
+            )
             return tirx.reinterpret(result, tirx.Cast(signed, _NODES[name](a, b)))
         case "multiply_add":
             return tir.intrinsic(result, "llvm.fmuladd", *operands)
