@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from .driver import compile as compile
     from .install import install_as_onnxruntime as install_as_onnxruntime
-    from .session import InferenceSession as InferenceSession
+    from .session import InferenceSession as InferenceSession  # type: ignore[assignment]
 
 _HOMES = {
     "compile": ".driver",

@@ -42,16 +42,16 @@ def _symbols(user: Node | Block, plan: MemoryPlan) -> Iterator[Symbol]:
     if isinstance(user, Node):
         yield from symbols_read(user)
         for region in user.regions:
-            for inner in (region, *region.nodes):
+            yield from _symbols(region, plan)
+            for inner in region.nodes:
                 yield from _symbols(inner, plan)
 
 
 def _dependencies(block: Block, plan: MemoryPlan) -> dict[Node, set[Node]]:
     """What each node waits for, in an order they can run in. Kernels rely on earlier checks."""
     nodes = [node for node in block.nodes if node.op not in VIEWS]
-    sources: dict[Value | Symbol, Node] = {
-        made: node for node in nodes for made in (*node.results, *free_symbols(node.defines))
-    }
+    sources: dict[Value | Symbol, Node] = {x: node for node in nodes for x in node.results}
+    sources |= {symbol: node for node in nodes for symbol in free_symbols(node.defines)}
     needs: dict[Node, set[Node]] = {}
     for node in nodes:
         read: list[Value | Symbol] = [*map(plan.base, uses(node)), *_symbols(node, plan)]

@@ -22,7 +22,8 @@ from .errors import Fail, InvalidArtifact
 FREE_SIZE = -1
 _CALL, _METH_O = b"call", 0x8
 _MFD_CLOEXEC = 0x1
-_NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282  # Places in NumPy's table of C functions.
+# The places of NewFromDescr, SetBaseObject and EquivTypes in NumPy's table of C functions.
+_NUMPY_FUNCTIONS = (94, 282, 182)
 
 capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -163,7 +164,7 @@ class Context:
             [
                 *(address, start, start + 8 * signature.arguments, object.__basicsize__),
                 *(id(library), id(np.ndarray)),
-                *(_numpy_api[_NEW_FROM_DESCR], _numpy_api[_SET_BASE_OBJECT]),
+                *(_numpy_api[place] for place in _NUMPY_FUNCTIONS),
                 *(len(signature.inputs), len(signature.outputs), address_of(signature.words)),
                 *(id(self.steps), 0, 0, 0, 0),
             ],

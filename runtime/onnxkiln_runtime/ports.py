@@ -110,7 +110,7 @@ def _join(port: Port, value: Any, table: StringTable) -> list[Array]:
         for index, item in enumerate(value)
     ]
     dtype = native_type(port.dtype)
-    joined = np.concatenate([np.empty(0, dtype), *(item.ravel() for item in items)]).view(dtype)
+    joined = np.concatenate([np.empty(0, dtype), *(item.ravel() for item in items)])
     shapes = np.array([item.shape for item in items], np.int64).reshape(len(items), port.rank)
     return [joined, shapes]
 
@@ -124,10 +124,9 @@ def as_native(label: str, value: Any, dtype: str, rank: int, table: StringTable)
         )
     if dtype == STRING:
         return table.handles(array)
-    native = numpy_type(dtype)
-    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
-        array = np.array(array, native, order="C")
-    return array.view(native)  # Native code knows a type by the identity of its descriptor.
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, numpy_type(dtype), order="C")
 
 
 def as_array(label: str, value: Any, dtype: str) -> Array:

@@ -11,6 +11,7 @@ from stand_in import WEIGHT, feed, open_session
 
 import onnxkiln_runtime as rt
 from onnxkiln_runtime import OrtValue, Provider, errors
+from onnxkiln_runtime.manifest import Port
 
 X = np.arange(6)
 CONTROL = feed()["control"]
@@ -63,6 +64,18 @@ def test_any_layout_gives_the_right_result(session, x):
 def test_wrong_inputs(session, inputs, message):
     with pytest.raises(errors.InvalidArgument, match=message):
         session.run(None, inputs)
+
+
+def test_types_of_the_same_width_are_told_apart(tmp_path):
+    import ml_dtypes
+
+    x = Port(name="x", dtype="float8_e4m3fn", rank=1)
+    path = stand_in.write(tmp_path / "m.kiln", inputs=[x, stand_in.MANIFEST.inputs[1]])
+    session = rt.InferenceSession(path)
+    assert session.run(None, feed() | {"x": np.zeros(0, ml_dtypes.float8_e4m3fn)})[0].size == 0
+    for wrong in (ml_dtypes.float8_e4m3fnuz, ml_dtypes.int4, np.uint8, "V1"):
+        with pytest.raises(errors.InvalidArgument, match="'x' has type"):
+            session.run(None, feed() | {"x": np.zeros(0, wrong)})
 
 
 def test_values_from_buffers_lists_scalars_and_strings():

@@ -47,6 +47,7 @@ typedef struct {
     object *(*new_array)(object *type, object *dtype, int rank, int64_t *shape, int64_t *strides,
                          void *data, int flags, object *);
     int (*set_base)(object *array, object *base);
+    unsigned char (*same_types)(object *, object *);
     int64_t inputs, outputs;
     const port *ports;
     object *serve_step; /* Called with a step's index and the address of its arguments. */
@@ -62,8 +63,8 @@ static const port *next_port(const port *p) { return (const port *)(p->shape + p
 static bool read_input(const binding *b, const port *p, object *value, int64_t *args) {
     if (!value || type_of(b, value) != b->ndarray) return false;
     const array *a = fields(b, value);
-    if (a->dtype != p->dtype || a->rank != p->rank || ~a->flags & (C_CONTIGUOUS | ALIGNED))
-        return false;
+    if (a->rank != p->rank || ~a->flags & (C_CONTIGUOUS | ALIGNED)) return false;
+    if (a->dtype != p->dtype && !b->same_types(a->dtype, p->dtype)) return false;
     args[0] = (int64_t)a->data;
     for (int axis = 0; axis < a->rank; axis++) {
         if (p->shape[axis] >= 0 && p->shape[axis] != a->shape[axis]) return false;
