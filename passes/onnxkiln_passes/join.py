@@ -35,6 +35,11 @@ def _storage(w: Value) -> object:
     return cast.operands[0].dtype if cast and cast.operands[0].data is not None else None
 
 
+def _holds_sizes(x: Value) -> bool:
+    """Such a constant may not be read before its symbols are defined."""
+    return x.data is not None and x.data.dtype == object
+
+
 def _join_in(block: Block, function: Function) -> bool:
     families: dict[tuple[Value, object], list[Node]] = {}
     for node in block.nodes:
@@ -100,13 +105,16 @@ class _Family:
         first = values[0]
         if list(values) == self.parts:
             return self.joined
-        if any(x.rank > 1 or x.dtype is not first.dtype for x in values):
+        if any(x.rank > 1 or x.dtype is not first.dtype or _holds_sizes(x) for x in values):
             return None
-        if first.rank == 0 and len(set(values)) == 1 and first.producer not in self.later:
+        ready = all(x.producer not in self.later for x in values)
+        if ready and first.rank == 0 and len(set(values)) == 1:
             return first
-        if all(x.producer not in self.later for x in values):
-            return p.concat(*(repeated(x, [n]) for x, n in zip(values, self.widths)), axis=0)
-        return self.same_op(values, depth + 1) if depth < _DEEPEST_PARAMETER else None
+        if depth < _DEEPEST_PARAMETER and (joined := self.same_op(values, depth + 1)):
+            return joined
+        if not ready:
+            return None
+        return p.concat(*(repeated(x, [n]) for x, n in zip(values, self.widths)), axis=0)
 
     def take_biases(self) -> bool:
         """Where only some have one. Minus zero is the one bias that changes nothing."""

@@ -80,6 +80,7 @@ def main():
     options = parser.parse_args()
     failures, deadline = 0, time.monotonic() + options.seconds
     for count, seed in enumerate(itertools.count(options.first), 1):
+        print(f"Seed {seed}", end="\r", file=sys.stderr)  # In case the process dies.
         try:
             check(seed, interpreted if options.interpret else compiled)
         except Exception:

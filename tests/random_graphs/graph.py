@@ -103,7 +103,7 @@ class Graph:
         return tensor
 
     def node(self, op_type, operands, value, **attributes):
-        """`value` is the result, or a function of the operands' values. Numbers become constants."""
+        """`value` is the result, or a function of the operands' values. Operands may be numbers."""
         operands = [x if isinstance(x, Tensor) else self.constant(float(x)) for x in operands]
         result = self.tensor(value(*(x.value for x in operands)) if callable(value) else value)
         names = [x.name for x in operands]
