@@ -152,6 +152,8 @@ def lower(term: Apply, operands: Sequence[Tir], lanes: int, target: Target) -> T
     result = tir.typed(register_type(term.dtype), lanes)
     half = tir.typed("float16", lanes)
     match name:
+        case "bitcast" if isinstance(operands[0], tirx.IntImm) and operands[0].value == 0:
+            return tirx.const(0, result)  # TVM would take this for a null pointer.
         case "bitcast":
             return tirx.reinterpret(result, *operands)
         case "cast" if source is F16:
@@ -164,11 +166,7 @@ def lower(term: Apply, operands: Sequence[Tir], lanes: int, target: Target) -> T
             # TVM tells LLVM that these never wrap, even unsigned. At twice the width they do not,
             # and LLVM narrows them again.
             signed, wide = (tir.typed(f"int{n * source.itemsize}", lanes) for n in (8, 16))
-            # TVM takes a reinterpreted literal zero for a null pointer.
-            a, b = (
-                tirx.Cast(wide, x if isinstance(x, tirx.IntImm) else tirx.reinterpret(signed, x))
-                for x in operands
-            )
+            a, b = (tirx.Cast(wide, _as_signed(x, source, signed)) for x in operands)
             return tirx.reinterpret(result, tirx.Cast(signed, _NODES[name](a, b)))
         case "multiply_add":
             return tir.intrinsic(result, "llvm.fmuladd", *operands)
@@ -189,6 +187,12 @@ def lower(term: Apply, operands: Sequence[Tir], lanes: int, target: Target) -> T
         for k in range(lanes)
     ]
     return tir.shuffle(calls, range(lanes))
+
+
+def _as_signed(x: Tir, dtype: DType, signed: str) -> Tir:
+    if isinstance(x, tirx.IntImm):  # TVM would take a reinterpreted zero for a null pointer.
+        return tirx.const(np.array(int(x), dtype.storage).view(signed).item(), signed)
+    return tirx.reinterpret(signed, x)
 
 
 def _dot_pairs(operands: Sequence[Tir], lanes: int, target: Target) -> Tir:
