@@ -21,6 +21,7 @@ from onnxkiln_passes.ir.term import Term, substitute, walk
 
 from . import lowering, reductions, tir
 from .lanes import Lane, Register, lane_of, lanes_in
+from .raw import Raw
 from .target import Target
 from .tir import Tir
 
@@ -40,7 +41,7 @@ class Emitter:
         self._changing: set[Term] = set()  # Terms that read memory which a store may change.
         self._passing: list[Term] = []  # Those of them that are known, until the statement ends.
         self._names = 0
-        self._depths: dict[int, int] = {}  # How many bindings stand behind each, by its id.
+        self._depths: dict[Term, int] = {}  # How many bindings stand behind each.
         self._deepest = 0  # Among the operands of the term that is being lowered.
 
     # Statements
@@ -70,7 +71,12 @@ class Emitter:
         """`size`, as a symbol that is known not to be negative, and to be below `extent`."""
         if extent == 1:
             return 0
-        return size if isinstance(size, int) else self.name_index(self.lower(size), extent)
+        return size if isinstance(size, int) else self.name_index(self._opaque(size), extent)
+
+    def _opaque(self, size: Poly) -> Tir:
+        value = self.lower(size)
+        deep = self._depths.get(size, 0) > 1
+        return self.function.bind(self.function.hidden(value)) if deep else value
 
     def read_index(self, value: Expr, extent: Size | None = None) -> Size:
         """As `index`, for an integer that comes from data."""
@@ -159,6 +165,7 @@ class Emitter:
         lane = lane_of(value)
         register = Register(self._name(), value.dtype, lane.size if lane else 0)
         self.define(register.whole, self._statement(value))
+        self._depths[register.whole] = self._depths.get(value, 0)
         return register
 
     def store(self, place: Load, value: Expr) -> None:
@@ -196,10 +203,20 @@ class Emitter:
         return steps
 
     def permute(self, vectors: Sequence[Expr], positions: Sequence[int]) -> Expr:
-        """The lanes at `positions` of the vectors joined end to end."""
+        """The lanes at `positions` of the vectors joined end to end. A scalar fills a vector."""
         register = Register(self._name(), vectors[0].dtype, lanes_in(len(positions)))
-        mixed = tir.shuffle([self._statement(vector) for vector in vectors], positions)
+        values = [self._statement(vector) for vector in vectors]
+        filled = [tir.splat(x, len(positions)) if tir.lanes_of(x) == 1 else x for x in values]
+        mixed = tir.shuffle(filled, positions)
         self.define(register.whole, self.function.bind(mixed))
+        return register
+
+    def reinterpret(self, vector: Expr, lanes: int, dtype: DType) -> Expr:
+        """The bits of `lanes` lanes, as fewer lanes of a wider type."""
+        width = lanes * vector.dtype.itemsize // dtype.itemsize
+        register = Register(self._name(), dtype, lanes_in(width))
+        bits = tirx.reinterpret(tir.typed(dtype.name, width), tir.splat(self._statement(vector), lanes))
+        self.define(register.whole, self.function.bind(bits))
         return register
 
     def prefetch(self, buffer: Buffer, address: Size, *, near: bool = False) -> None:
@@ -249,8 +266,8 @@ class Emitter:
             outer, self._deepest = self._deepest, 0
             value = self._lower(term)
             if not isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm):
-                value = self._bind(value, self._deepest + 1, getattr(term, "dtype", I64))
-            self._deepest = outer
+                value = self._bind(value, getattr(term, "dtype", I64))
+            self._depths[term], self._deepest = self._deepest, outer
             self.define(term, value)
             inner = walk(term) if isinstance(term, Reduce | When) else (term, *term.children)
             if any(
@@ -258,15 +275,14 @@ class Emitter:
             ):
                 self._changing.add(term)
                 self._passing.append(term)
-        self._deepest = max(self._deepest, self._depths.get(id(value), 0))
+        self._deepest = max(self._deepest, self._depths.get(term, 0))
         return value
 
-    def _bind(self, value: Tir, depth: int, dtype: DType) -> Tir:
-        if depth >= _DEEPEST_BINDING and dtype is not BOOL:
-            value, depth = self.function.hidden(value), 0
-        variable = self.function.bind(value)
-        self._depths[id(variable)] = depth
-        return variable
+    def _bind(self, value: Tir, dtype: DType) -> Tir:
+        self._deepest += 1
+        if self._deepest >= _DEEPEST_BINDING and dtype is not BOOL:
+            value, self._deepest = self.function.hidden(value), 0
+        return self.function.bind(value)
 
     def _together(self, *terms: Term | int) -> list[Tir]:
         values = [self.lower(term) for term in terms]
@@ -278,7 +294,7 @@ class Emitter:
             case Const():
                 return lowering.constant(term)
             case Register(_, _, position):
-                whole = self._known[term.whole]
+                whole = self.lower(term.whole)
                 if tir.lanes_of(whole) == 1 or sizes.as_symbol(position):
                     return whole
                 return tir.shuffle([whole], [position])  # type: ignore[list-item]
@@ -307,7 +323,7 @@ class Emitter:
     def _apply(self, term: Apply) -> Tir:
         if term.name in ("div", "rem") and term.dtype.is_integer:
             zero = term.apply("equal", term.operands[1], 0)
-            if not isinstance(term, lowering.Raw) and not (
+            if not isinstance(term, Raw) and not (
                 isinstance(zero, Const) and not zero.array
             ):
                 self._fail_if(self.lower(zero), DIVISION_BY_ZERO)

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from . import ops
-from .graph import Value
+from . import primitives as p
+from .dtypes import I64
+from .graph import Type, Value
 from .op import Composite
 from .scalars import Arithmetic
 
@@ -34,7 +36,8 @@ def forest(
     is [rows, groups, width]. The caller ensures that the table refers to nothing out of range, and
     that no leaf is deeper than `depth`.
     """
-    rows, at = ops.iota((keys.shape[0], 1, 1)), roots
+    shape, at = (keys.shape[0], 1, 1), roots
+    (rows,) = p.iota.append([], {"shape": shape, "axis": 0}, [Type(I64, shape)])  # Never folded.
     for _ in range(depth):
         at = descend(lambda k: ops.gather(table, at + k), lambda c: ops.gather(keys, rows, c))
     leaves = ops.expand(ops.gather(table, at + LEAF), rows.shape)
