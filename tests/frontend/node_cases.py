@@ -4,10 +4,47 @@ import argparse
 import re
 import warnings
 from functools import cache, partial
+from typing import NamedTuple
 
 import onnx
 
 from .model_runs import assert_close, compiled, interpreted
+
+CASES = 2228
+
+
+class Failure(NamedTuple):
+    names: str  # A regular expression, without `test_`.
+    count: int
+    refused: bool  # Otherwise it runs, and its values differ.
+    reason: str
+
+
+KNOWN_FAILURES = [
+    Failure(
+        "(adagrad|adam|momentum)(_multiple)?|nesterov_momentum", 7, True, "Training operators."
+    ),
+    Failure("image_decoder_.*", 9, True, "ImageDecoder."),
+    Failure("identity_sequence", 1, True, "A sequence input with no declared rank holds vectors."),
+    Failure(
+        "bernoulli.*|training_dropout(_default)?(_mask)?",
+        10,
+        False,
+        "They expect NumPy's own random numbers.",
+    ),
+    Failure(
+        "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+        1,
+        False,
+        "It counts what `ceil_mode` adds beyond the padding. PyTorch and ONNX Runtime do not.",
+    ),
+    Failure(
+        "dft_inverse(_opset19)?",
+        2,
+        False,
+        "They expect the rounding error of NumPy's float32 FFT, 2e-7, where the answer is 0.",
+    ),
+]
 
 
 @cache
