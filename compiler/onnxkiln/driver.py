@@ -122,7 +122,11 @@ def lower(
     dump = None if options.dump_ir is None else Path(options.dump_ir)
     try:
         return imported, run_passes(
-            imported.function, level=options.opt_level, dump=dump, after=observe
+            imported.function,
+            level=options.opt_level,
+            cpu=options.target == "cpu",
+            dump=dump,
+            after=observe,
         )
     except IRError as error:
         raise InvalidGraph(str(error)) from error

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import canonical, recognize, rows, scales
+from .chain import chain_depthwise
 from .common import merge_common_values
 from .dead import remove_dead_values
 from .fold import DECODING_RULES, folding_rule
@@ -74,6 +75,7 @@ class Pass(NamedTuple):
     name: str
     run: Callable[[Function], object]
     levels: range
+    cpu_only: bool = False
 
 
 LEVELS = range(4)
@@ -90,6 +92,7 @@ PASSES = (
     Pass("hoist_invariants", hoist_invariants, LEVELS[2:]),
     Pass("share_weights", share_weights, LEVELS[1:]),
     Pass("fuse", fuse, LEVELS[1:]),
+    Pass("chain_depthwise", chain_depthwise, LEVELS[3:], cpu_only=True),
 )
 
 
@@ -97,6 +100,7 @@ def run_passes(
     function: Function,
     *,
     level: int,
+    cpu: bool = True,
     dump: Path | None = None,
     after: Callable[[str, Function], None] | None = None,
 ) -> dict[str, float]:
@@ -120,7 +124,8 @@ def run_passes(
 
     inspect(0, "frontend")
     seconds = {}
-    for position, step in enumerate((step for step in PASSES if level in step.levels), 1):
+    chosen = [step for step in PASSES if level in step.levels and (cpu or not step.cpu_only)]
+    for position, step in enumerate(chosen, 1):
         start = time.perf_counter()
         step.run(function)
         seconds[step.name] = time.perf_counter() - start

@@ -11,9 +11,13 @@ from collections.abc import Callable, Sequence
 from onnxkiln_passes.ir.dtypes import F32, I32, U32
 from onnxkiln_passes.ir.expr import Expr, apply, const
 
+from .raw import multiply_add
+
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 _ROUNDER = 1.5 * 2**23 + 127  # Adding it leaves an integer, biased as an exponent, in the low bits.
 _EXPM1 = (0.499999934, 0.166665205, 0.0416683899, 0.00836873581, 0.00138145599)
+_EXP2 = (1, 0.693146978, 0.240222421, 0.0555073375, 0.00967151297, 0.00132647274)
+_EXP2_ODD, _EXP2_EVEN = 8.67784114, 25.0391134
 _ERF_ABOVE = (1.12837914, 0.189720175, 0.0514987244, 0.00358118169, 0.000230382471)
 _ERF_BELOW = (
     1,
@@ -59,16 +63,25 @@ def exp(x: Expr) -> Expr:
     return (fraction * scale + scale) * _power_of_two(doubled - first)
 
 
+def _split_binary(x: Expr, factor: float) -> tuple[Expr, Expr]:
+    """`2**n` and `f`, such that `x * factor == n + f`. The error in `f` grows with `x`."""
+    slope = const(factor, F32)
+    biased = multiply_add(x, slope, const(_ROUNDER, F32))
+    return _power_of_two(biased.bitcast(U32)), multiply_add(x, slope, _ROUNDER - biased)
+
+
 def exp_flushed(x: Expr) -> Expr:
-    """For `x` up to 88.3. Results too small to be normal numbers are zero."""
-    biased, fraction = _split_exp(apply("max", x, -88))
-    scale = _power_of_two(biased)
-    return fraction * scale + scale
+    """For the weights of a softmax: `x` is not positive, and tiny results are zero."""
+    scale, fraction = _split_binary(apply("max", x, -88), 1 / math.log(2))
+    return _polynomial(fraction, _EXP2) * scale
 
 
 def sigmoid(x: Expr) -> Expr:
-    biased, fraction = _split_exp(_clamp(-x, -30, 88.7))
-    return 1 / ((fraction + 1) * _power_of_two(biased) + 1)
+    scale, f = _split_binary(_clamp(x, -88.7, 30), -1 / math.log(2))
+    # 2**f is above / below, whose division joins the one that is needed anyway.
+    even = f * f + _EXP2_EVEN
+    above, below = f * _EXP2_ODD + even, f * -_EXP2_ODD + even
+    return below / (above * scale + below)
 
 
 def tanh(x: Expr) -> Expr:

@@ -215,7 +215,9 @@ class Emitter:
         """The bits of `lanes` lanes, as fewer lanes of a wider type."""
         width = lanes * vector.dtype.itemsize // dtype.itemsize
         register = Register(self._name(), dtype, lanes_in(width))
-        bits = tirx.reinterpret(tir.typed(dtype.name, width), tir.splat(self._statement(vector), lanes))
+        bits = tirx.reinterpret(
+            tir.typed(dtype.name, width), tir.splat(self._statement(vector), lanes)
+        )
         self.define(register.whole, self.function.bind(bits))
         return register
 
@@ -323,9 +325,7 @@ class Emitter:
     def _apply(self, term: Apply) -> Tir:
         if term.name in ("div", "rem") and term.dtype.is_integer:
             zero = term.apply("equal", term.operands[1], 0)
-            if not isinstance(term, Raw) and not (
-                isinstance(zero, Const) and not zero.array
-            ):
+            if not isinstance(term, Raw) and not (isinstance(zero, Const) and not zero.array):
                 self._fail_if(self.lower(zero), DIVISION_BY_ZERO)
         for operand in term.operands:
             self.lower(operand)

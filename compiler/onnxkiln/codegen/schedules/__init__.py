@@ -9,6 +9,7 @@ from ..plan import Plan
 from ..target import Target
 from .attention import attention
 from .depthwise import depthwise
+from .expand_depthwise import expand_depthwise
 from .gemm import conv, matmul
 from .irregular import irregular
 from .loops import loops
@@ -20,6 +21,7 @@ SCHEDULES: tuple[Callable[[Plan], bool], ...] = (
     irregular,
     trees,
     attention,
+    expand_depthwise,
     matmul,
     depthwise,
     winograd,

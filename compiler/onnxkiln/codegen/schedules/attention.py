@@ -6,20 +6,23 @@ sum across lanes. A few queries, as in decoding, take dot products instead.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import product
+
 import numpy as np
 
 from onnxkiln_passes.ir import composites, sizes
 from onnxkiln_passes.ir.dtypes import F32, I64
-from onnxkiln_passes.ir.expr import Expr, apply, const, reduce
+from onnxkiln_passes.ir.expr import Buffer, Expr, apply, const, reduce
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ..approximations import exp_flushed
 from ..emitter import Emitter
-from ..lowering import raw
 from ..plan import Plan, Stage, scratch
-from .gemm import addressable, possible_tails
-from .tile import Operands, Row, Tile
+from ..raw import raw
+from .products import addressable
+from .tile import Operands, Rows, Tile
 from .transposition import copy_across
 
 _LOWEST = float(np.finfo(np.float32).min)  # Not -inf, which a masked score could not be taken from.
@@ -97,8 +100,8 @@ class _Attention:
         with e.loop(count) as row:
             query = first + row
             with e.loop(self.keys) as key:
-                product = lambda d: self.q[(*head, query, *d)] * self.k[(*head, key, *d)]
-                e.store(line[key], reduce("add", [self.depth], (), product))
+                term = lambda d: self.q[(*head, query, *d)] * self.k[(*head, key, *d)]
+                e.store(line[key], reduce("add", [self.depth], (), term))
             e.vectors(
                 self.keys,
                 [lanes],
@@ -117,6 +120,17 @@ class _Attention:
                 e.store(self.rows[row, column], self._normalized(mixed, total))
 
             e.vectors(self.size, [8 * lanes, 4 * lanes, lanes], mix)
+
+    def _exponentiate(self, e: Emitter, count: Size, peak: Buffer, total: Buffer) -> None:
+        def weigh(keys: Sequence[Size]) -> None:
+            cells = [(self.weights[key, j], j) for key in keys for j in self.tile.columns()]
+            e.store_all((place, exp_flushed(place - peak[j])) for place, j in cells)
+            for place, j in cells:
+                e.store(total[j], total[j] + place)
+
+        with e.loop(count // 2) as pair:
+            weigh([2 * pair, 2 * pair + 1])
+        e.choose([count % 2 - 1], lambda: weigh([count - 1]))
 
     def _many(self, e: Emitter, head: Shape, first: Size) -> None:
         tile, columns = self.tile, self.tile.columns()
@@ -140,14 +154,14 @@ class _Attention:
             start = block * self.block
             count = e.index(sizes.minimum(self.block, self.keys - start))
 
-            def keep_scores(key: Size, dots: Row) -> None:
-                for column in columns:
+            def keep_scores(rows: Rows) -> None:
+                for (key, dots), column in product(rows, columns):
                     score = e.let(self._score(dots(column), (*head, query(column), start + key)))
                     e.store(self.weights[key, column], score)
                     e.store(peak[column], raw("max", score, peak[column]))
 
-            def add_values(feature: Size, mixed: Row) -> None:
-                for column in columns:
+            def add_values(rows: Rows) -> None:
+                for (feature, mixed), column in product(rows, columns):
                     place = self.sums[feature, column]
                     e.store(place, place * decay[column] + mixed(column))
 
@@ -160,24 +174,18 @@ class _Attention:
             )
             plain = all(mask.rank < 2 or mask.shape[-2] == 1 for mask in self.masks)
             inline = plain and not self.attrs["softcap"]
-            tile.sweep(
-                e, count, scoring, keep_scores, inline=inline, tails=possible_tails(self.keys, tile)
-            )
+            tile.sweep(e, count, self.keys, scoring, keep_scores, inline=inline)
             for column in columns:
                 e.store(decay[column], exp_flushed(highest[column] - peak[column]))
                 e.store(highest[column], peak[column])
                 e.store(total[column], total[column] * decay[column])
-            with e.loop(count) as key:
-                for column in columns:
-                    weight = e.let(exp_flushed(self.weights[key, column] - peak[column]))
-                    e.store(self.weights[key, column], weight)
-                    e.store(total[column], total[column] + weight)
+            self._exponentiate(e, count, peak, total)
             mixing = Operands(
                 (count,),
                 lambda feature, t: self.v[(*head, start + t[0], feature)],
                 lambda t, column: self.weights[t[0], column],
             )
-            tile.sweep(e, self.size, mixing, add_values)
+            tile.sweep(e, self.size, self.size, mixing, add_values)
         copy_across(
             e, self.size, tile.width, tile.lanes,
             lambda feature, row: self._normalized(self.sums[feature, row], total[row]),

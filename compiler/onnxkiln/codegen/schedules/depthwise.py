@@ -1,103 +1,92 @@
-"""Convolution of each channel with its own filter: vectors of channels, a strip of a row at a time."""
+"""Convolves each channel with its own filter: vectors of channels, a strip of a row at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
 
+from onnxkiln_passes.chain import is_depthwise
 from onnxkiln_passes.ir import primitives, sizes
-from onnxkiln_passes.ir.expr import Expr, Formula, const, grid, when, within
+from onnxkiln_passes.ir.expr import Expr, Formula, Load, const, grid, when, within
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ..emitter import Emitter
-from ..lanes import counters_in, is_dense, lane_of, lanes_in, loads_in
-from ..lowering import multiply_add
+from ..lanes import cost, guess, lane_of, lanes_in
 from ..plan import Plan, Stage
-from .gemm import has_light_epilogue, is_addressable, sole_anchor
+from ..raw import multiply_add
+from .gemm import has_dense_rows, has_light_epilogue
 from .loops import materialize
+from .products import sole_anchor
 
 _LONGEST_UNROLLED = 15
+_LONGEST_STRIP = 8
+_REREAD_COST = 4  # Enough to widen a quantised input as it is loaded.
 
 
 def depthwise(plan: Plan) -> bool:
     node = sole_anchor(plan, primitives.conv)
-    if not node or not is_depthwise(node) or node.operands[0].dtype.itemsize < 2:
+    if not node or not is_depthwise(node):
         return False
-    x, w = (_dense(plan, operand) for operand in plan.kernel.operands(node))
-    strips = Strips(plan, node, w, inline=has_light_epilogue(plan.kernel))
+    x, strips = _cheap_to_reread(plan, plan.kernel.operands(node)[0]), Strips(plan, node)
     *lead, _, channels = node.result.shape
     extents = (*lead, strips.count)
 
     def body(e: Emitter, task: Size) -> None:
-        batch, *row, strip = map(e.index, sizes.unravel(task, extents), extents)
+        *row, strip = map(e.index, sizes.unravel(task, extents), extents)
+        strips.emit(e, tuple(row), strip, (0, channels), x.__getitem__)
 
-        def store(column: Size, channel: Size, value: Expr) -> None:
-            e.store(*plan.kernel.finish((batch, *row, column, channel), value))
-
-        strips.emit(e, tuple(row), strip, channels, lambda index: x[(batch, *index)], store)
-
-    products = node.result.count * sizes.product(w.shape[:-1])
-    cycles = (products + 4 * node.result.count) // (2 * strips.lanes)
-    plan.stages.append(Stage(sizes.product(extents), cycles, body, flops=2 * products))
+    plan.stages.append(Stage(sizes.product(extents), strips.cycles, body, flops=strips.flops))
     return True
 
 
-def is_depthwise(node: Node) -> bool:
-    *_, length, depth, columns = node.operands[1].shape
-    short = isinstance(length, int) and length <= 64
-    return (
-        node.op is primitives.conv and depth == 1 and columns == node.attrs["groups"] != 1 and short
-    )
-
-
-def _dense(plan: Plan, source: Formula) -> Formula:
-    index = grid(source.shape)
-    dense = all(
-        is_dense(x, c) for x in loads_in(source.element(index)) for c in counters_in(index[-1:])
-    )
-    return source if dense and is_addressable(source) else materialize(plan, source)
+def _cheap_to_reread(plan: Plan, source: Formula) -> Formula:
+    cheap = guess(cost(source.element(grid(source.shape)))) <= _REREAD_COST
+    return source if cheap and has_dense_rows(source) else materialize(plan, source)
 
 
 class Strips:
     """Each input vector is loaded once for all the sums in a strip that it belongs to."""
 
-    def __init__(self, plan: Plan, node: Node, w: Formula, *, inline: bool) -> None:
-        self.w, self.attrs, self.inline, self.dtype = w, node.attrs, inline, node.result.dtype
+    def __init__(self, plan: Plan, node: Node) -> None:
+        self.kernel, self.attrs, self.dtype = plan.kernel, node.attrs, node.result.dtype
+        self.w = _cheap_to_reread(plan, plan.kernel.operands(node)[1])
+        self.inline = has_light_epilogue(plan.kernel, node, plan.kernel.result)
         self.space, self.width = node.operands[0].shape[1:-1], node.result.shape[-2]
         self.lanes = plan.target.lanes(self.dtype.itemsize)
-        length = 8
+        length = _LONGEST_STRIP
         if isinstance(self.width, int):
-            length = sizes.ceil_divide(self.width, -(-self.width // 8))  # type: ignore[assignment]
-        self.length: int = plan.knob("strip", length, (4, 6, 7, 8, 10))
+            length = guess(sizes.ceil_divide(self.width, sizes.ceil_divide(self.width, length)))
+        self.length = plan.knob("strip", length, (4, 6, 7, 8, 10))
         self.count = sizes.ceil_divide(self.width, self.length)
+        self.flops = 2 * node.result.count * sizes.product(self.w.shape[:-1])
+        self.cycles = (self.flops + 8 * node.result.count) // (4 * self.lanes)
 
     def emit(
         self,
         e: Emitter,
         row: Shape,
         strip: Size,
-        channels: Size,
+        channels: tuple[Size, Size],
         load: Callable[[Shape], Expr],
-        store: Callable[[Size, Size, Expr], None],
-        first_channel: Size = 0,
     ) -> None:
-        def run(start: Size, length: int, *, guarded: bool) -> None:
-            def vector(c: Size) -> None:
-                sums = self._sums(e, row, start, length, first_channel + c, load, guarded)
-                if self.inline:
-                    for k in range(length):
-                        store(start + k, first_channel + c, sums(k))
-                else:
-                    with e.loop(length) as k:
-                        store(start + k, first_channel + c, sums(k))
+        """One strip of a row (an index without its last two axes), for `(first, count)` channels."""
 
-            e.vectors(channels, [self.lanes], vector)
+        def run(start: Size, length: int, *, guarded: bool) -> None:
+            def vector(offset: Size) -> None:
+                c = channels[0] + offset
+                sums = self._sums(e, row, start, length, c, load, guarded)
+                together = 1 if self.inline else 4
+                for first in range(0, length, together):
+                    group = range(first, min(length, first + together))
+                    e.store_all(self.kernel.finish((*row, start + k, c), sums[k]) for k in group)
+
+            e.vectors(channels[1], [self.lanes], vector)
 
         def margins(strip: Size) -> list[Size]:
             start, last = strip * self.length, (strip + 1) * self.length - 1
-            reach = self._column(last, self.w.shape[-3] - 1)
-            return [self._column(start, 0), self.space[-1] - 1 - reach, self.width - 1 - last]
+            reach = self._source(last, self.w.shape[-3] - 1)
+            return [self._source(start, 0), self.space[-1] - 1 - reach, self.width - 1 - last]
 
         def one_by_one() -> None:
             with e.loop(sizes.minimum(self.length, self.width - strip * self.length)) as k:
@@ -107,7 +96,7 @@ class Strips:
             """Strips at known places, whose guards are all decided now."""
             first, *rest = remaining
             start = first * self.length
-            this = partial(run, start, sizes.minimum(self.length, self.width - start), guarded=True)
+            this = partial(run, start, min(self.length, guess(self.width) - start), guarded=True)
             e.choose([first - strip] if rest else [], this, lambda: edges(rest))
 
         outside: Callable[[], None] = one_by_one
@@ -124,11 +113,11 @@ class Strips:
             margins(strip), lambda: run(strip * self.length, self.length, guarded=False), outside
         )
 
-    def _column(self, output: Size, tap: Size, axis: int = -1) -> Size:
-        before = self.attrs["pads"][axis][0]
-        place: Size = (
-            output * self.attrs["strides"][axis] + tap * self.attrs["dilations"][axis] - before
+    def _source(self, output: Size, tap: Size, axis: int = -1) -> Size:
+        stride, dilation, (before, _) = (
+            self.attrs[name][axis] for name in ("strides", "dilations", "pads")
         )
+        place: Size = output * stride + tap * dilation - before
         return place
 
     def _sums(
@@ -140,33 +129,32 @@ class Strips:
         c: Size,
         load: Callable[[Shape], Expr],
         guarded: bool,
-    ) -> Callable[[Size], Expr]:
-        lane = lane_of(c)
-        lanes = lanes_in(lane.width if lane else 1)
-        sums = e.local(self.dtype, length, self.lanes)
-        for k in range(length):
-            e.store(sums[k, lanes], const(0, self.dtype))
+    ) -> list[Expr]:
+        lane, zero = lane_of(c), const(0, self.dtype)
+        registers = e.local(self.dtype, length, self.lanes)
+        sums = [registers[k, lanes_in(lane.width if lane else 1)] for k in range(length)]
+        for total in sums:
+            e.store(total, zero)
         *outer, taps = self.w.shape[:-2]
-        assert isinstance(taps, int)
-        step = taps if taps <= _LONGEST_UNROLLED else 1
+        step = guess(taps) if guess(taps) <= _LONGEST_UNROLLED else 1
         with e.loops([*outer, taps // step]) as (*tap_row, tap_group):
-            source_row = [self._column(i, k, axis) for axis, (i, k) in enumerate(zip(row, tap_row))]
+            source_row = [
+                self._source(i, k, axis) for axis, (i, k) in enumerate(zip(row[1:], tap_row))
+            ]
 
             def accumulate() -> None:
-                users: dict[Size, list[tuple[int, Size]]] = {}
-                for k in range(length):
+                users: dict[Size, list[tuple[Load, Size]]] = {}
+                for k, total in enumerate(sums):
                     for tap in (tap_group * step + t for t in range(step)):
-                        users.setdefault(self._column(start + k, tap), []).append((k, tap))
+                        users.setdefault(self._source(start + k, tap), []).append((total, tap))
                 for column, pairs in users.items():
                     margins = within([column], self.space[-1:]) if guarded else ()
-                    value = load((*source_row, column, c)).astype(self.dtype)
-                    value = e.let(when(margins, value, const(0, self.dtype)))
-                    for k, tap in pairs if not any(sizes.at_most(m, -1) for m in margins) else ():
+                    value = load((row[0], *source_row, column, c)).astype(self.dtype)
+                    if (value := e.let(when(margins, value, zero))) is zero:
+                        continue
+                    for total, tap in pairs:
                         weight = self.w[(*tap_row, tap, 0, c)].astype(self.dtype)
-                        e.store(sums[k, lanes], multiply_add(value, weight, sums[k, lanes]))
+                        e.store(total, multiply_add(value, weight, total))
 
             e.choose(within(source_row, self.space[:-1]), accumulate)
-        results = e.local(self.dtype, length, self.lanes)
-        for k in range(length):
-            e.store(results[k, lanes], sums[k, lanes])
-        return lambda k: results[k, lanes]
+        return list(sums)

@@ -1,248 +1,209 @@
-"""Matrix products, and convolutions as products whose rows are windows of the input."""
+"""Runs a product as blocks of rows by panels of columns."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from onnxkiln_passes.ir import primitives, sizes
-from onnxkiln_passes.ir.dtypes import I16, I32
-from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, Lookup, const, grid
-from onnxkiln_passes.ir.graph import Node
+from onnxkiln_passes.ir.dtypes import U8
+from onnxkiln_passes.ir.expr import Expr, Formula, Load, grid
+from onnxkiln_passes.ir.graph import Node, Value
 from onnxkiln_passes.ir.sizes import Quotient, Shape, Size
 from onnxkiln_passes.ir.term import walk
 
 from ..emitter import Emitter
-from ..kernel import Kernel, flat
-from ..lanes import cost, counters_in, guess
+from ..kernel import Kernel
+from ..lanes import cost, counters_in, guess, is_dense, loads_in
 from ..plan import Plan, Stage, byte_size, scratch
-from .loops import fill, materialize
-from .panels import Layout, Panels, paired, panels
-from .tile import Operands, Row, Tile, store_columns
+from .products import Product, conv_product, is_addressable, matmul_product, sole_anchor
+from .split import Share, Split, next_panel
+from .tile import Operands, Rows
 
 _INLINED_COST = 12  # A longer epilogue runs in a loop over the tile's rows, to keep the code small.
 _PREFETCHED_BYTES = 64 << 10
 
-
-@dataclass(frozen=True)
-class Product:
-    """For each index of `batch`: `rows x depth` times `depth x columns`."""
-
-    batch: Shape
-    rows: Shape
-    depth: Shape
-    columns: Size
-    left: Callable[[Shape, Shape, Shape], Expr]  # By batch, row and step.
-    right: Panels
-    matrix: Callable[[Shape], Size]  # Which of the right operand's matrices a batch index uses.
-    index: Callable[[Shape, Shape, Size], Shape]  # In the result, by batch, row and column.
-
-
-def sole_anchor(plan: Plan, op: object) -> Node | None:
-    anchors = plan.kernel.anchors
-    fits = len(anchors) == 1 and anchors[0].op is op
-    return anchors[0] if fits and all(0 not in x.shape for x in anchors[0].operands) else None
+Left = Callable[[Size, Shape], Expr]  # By row within the block, and step.
+Finish = Callable[[Size, Size, Size, Expr], tuple[Load, Expr]]  # By row, column in tile, column.
 
 
 def matmul(plan: Plan) -> bool:
-    if not (node := sole_anchor(plan, primitives.matmul)):
+    if not (node := sole_anchor(plan, primitives.matmul)) or node.result.dtype.itemsize < 4:
         return False
-    (a, b), (*outer, columns) = plan.kernel.operands(node), node.result.shape
-    constant = plan.kernel.is_constant(node.operands[1])
     # A dot product for each result beats padding a few columns, or packing for a single row.
-    if not _suits_tiles(node) or guess(columns) < 3 or (outer[-1] == 1 and not constant):
+    rows, columns = node.result.shape[-2:]
+    if guess(columns) < 3 or (rows == 1 and not plan.kernel.is_constant(node.operands[1])):
         return False
-    b_batch = (1,) * (len(outer) + 1 - b.rank) + b.shape[:-2]
-    split = max((axis + 1 for axis, size in enumerate(b_batch) if size != 1), default=0)
-    tile = Tile.choose(plan, node.result.dtype, columns, pairs=a.dtype is I16)
-    a = addressable(plan, a, pairs=tile.pairs)
-    product = Product(
-        batch=tuple(outer[:split]),
-        rows=tuple(outer[split:]),
-        depth=a.shape[-1:],
-        columns=columns,
-        left=lambda batch, row, k: a[(*batch, *row, *k)],
-        right=panels(plan, node, Layout(b.shape[:-2], b.shape[-2:-1], 1, columns), tile),
-        matrix=lambda batch: sizes.ravel(
-            [0 if n == 1 else i for i, n in zip(batch, b_batch)], b_batch[:split]
-        ),
-        index=lambda batch, row, column: (*batch, *row, column),
-    )
-    multiply(plan, product, tile)
+    _add_stage(plan, matmul_product(plan, node))
     return True
 
 
 def conv(plan: Plan) -> bool:
-    if not (node := sole_anchor(plan, primitives.conv)) or not _suits_tiles(node):
+    if not (node := sole_anchor(plan, primitives.conv)) or node.result.dtype.itemsize < 4:
         return False
-    (x, w), groups = plan.kernel.operands(node), node.attrs["groups"]
-    columns = w.shape[-1] // groups
-    if groups > 1 and guess(w.shape[-2]) == 1 and guess(columns) < 4:
+    *_, channels, filters = map(guess, node.operands[1].shape)
+    columns = filters // node.attrs["groups"]
+    if (columns < 4 and channels == 1 and filters > columns) or (columns < 3 and channels >= 8):
         return False
-    tile = Tile.choose(plan, node.result.dtype, columns, pairs=x.dtype is I16)
-    padded = padded_input(x, node)
-    grouped = Formula(
-        x.dtype,
-        (*padded.shape[:-1], groups, w.shape[-2]),
-        lambda i: padded[(*i[:-2], i[-2] * w.shape[-2] + i[-1])],
-    )
-    source = addressable(plan, grouped, pairs=tile.pairs)
-
-    def left(batch: Shape, row: Shape, k: Shape) -> Expr:
-        window = zip(row[1:], node.attrs["strides"], k, node.attrs["dilations"])
-        return source[(row[0], *(i * s + tap * d for i, s, tap, d in window), *batch, k[-1])]
-
-    product = Product(
-        batch=(groups,),
-        rows=node.result.shape[:-1],
-        depth=paired(w.shape[:-1]) if tile.pairs else w.shape[:-1],
-        columns=columns,
-        left=left,
-        right=panels(plan, node, Layout((), w.shape[:-1], groups, columns), tile),
-        matrix=lambda batch: batch[0],
-        index=lambda batch, row, column: (*row, batch[0] * columns + column),
-    )
-    multiply(plan, product, tile)
+    _add_stage(plan, conv_product(plan, node))
     return True
 
 
-def _suits_tiles(node: Node) -> bool:
-    return node.result.dtype.itemsize >= 4
-
-
-def padded_input(x: Formula, node: Node) -> Formula:
-    return primitives.padded(x, const(0, x.dtype), ((0, 0), *node.attrs["pads"], (0, 0)))
-
-
-def is_addressable(source: Formula) -> bool:
-    """Whether a tile can read `source` in place, stepping along its last axis by a fixed stride."""
-    index = grid(source.shape)
-    element = source.element(index)
-    if not isinstance(element, Load) or any(isinstance(t, Lookup) for t in walk(element)):
-        return False
-    return all(sizes.stride_of(element.address, c) is not None for c in counters_in(index[-1:]))
-
-
-def addressable(plan: Plan, source: Formula, *, pairs: bool = False) -> Formula:
-    """`source`, copied by an earlier stage if need be. With `pairs`, two int16 to an element."""
-    if not pairs:
-        return source if is_addressable(source) else materialize(plan, source)
-    pads = (*[(0, 0)] * (source.rank - 1), (0, source.shape[-1] % 2))
-    even = primitives.padded(source, const(0, I16), pads)
-    buffer = plan.temporary(I16, sizes.product(even.shape))
-    fill(plan, buffer, even)
-    shape = paired(source.shape)
-    return flat(plan.alias(buffer, I32, sizes.product(shape)), shape)
-
-
-def has_light_epilogue(kernel: Kernel) -> bool:
-    result = kernel.anchors[-1].result
-    place, value = kernel.finish(grid(result.shape), scratch("sum", result.dtype, 1)[0])
-    divides = any(isinstance(term, Quotient) for term in walk(place))
+def has_light_epilogue(kernel: Kernel, anchor: Node, until: Value) -> bool:
+    total = scratch("sum", anchor.result.dtype, 1)[0]
+    index, value = kernel.follow(anchor, grid(anchor.result.shape), total, until)
+    divides = any(isinstance(term, Quotient) for term in walk(sizes.ravel(index, until.shape)))
     return guess(cost(value)) <= _INLINED_COST and not divides
 
 
-def row_block(block: Size, blocks: Size, rows: Size, tile: Tile) -> tuple[Size, Size]:
-    """The first row and the number of rows, when whole tiles are shared out evenly."""
-    tiles = sizes.ceil_divide(rows, tile.rows)
-    first, end = ((b * tiles // blocks) * tile.rows for b in (block, block + 1))
-    return first, sizes.minimum(end, rows) - first
-
-
-def multiply(plan: Plan, product: Product, tile: Tile) -> None:
-    """A task is one panel by one block of rows, which stays in the cache from panel to panel."""
-    kernel, right = plan.kernel, product.right
-    rows, depth = sizes.product(product.rows), sizes.product(product.depth)
-    across = sizes.ceil_divide(product.columns, tile.width)
-    weight_bytes = guess(byte_size(right.stream))
-    tiles = _tiles_a_block(
-        plan, tile, guess(depth), weight_bytes // max(1, guess(sizes.product(product.batch)))
+def has_dense_rows(source: Formula) -> bool:
+    index = grid(source.shape)
+    return all(
+        is_dense(x, c) for x in loads_in(source.element(index)) for c in counters_in(index[-1:])
     )
-    blocks = sizes.ceil_divide(rows, tiles * tile.rows)
-    extents = (*product.batch, blocks, across)
-    prefetches = plan.knob("prefetch", weight_bytes > _PREFETCHED_BYTES, (False, True))
-    decoded = scratch("decoded", tile.dtype, depth, tile.width)
-    inline = has_light_epilogue(kernel)
+
+
+class Multiplier:
+    """Multiplies some rows by one panel."""
+
+    def __init__(self, plan: Plan, product: Product, *, inline: bool) -> None:
+        self.product, self.inline, self.depth = product, inline, sizes.product(product.depth)
+        self.weight_bytes = guess(byte_size(product.right.stream))
+        self.prefetches = plan.knob(
+            "prefetch", self.weight_bytes > _PREFETCHED_BYTES, (False, True)
+        )
+        self.decoded = scratch("decoded", product.tile.dtype, self.depth, product.tile.width)
+        self.scratch = [self.decoded] if product.right.costly else []
+
+    def left_in_place(self, batch: Shape, first: Size) -> Left:
+        product = self.product
+        return lambda i, k: product.left[
+            product.window(batch, sizes.unravel(first + i, product.rows), k)
+        ]
+
+    def emit(
+        self,
+        e: Emitter,
+        batch: Shape,
+        panel: Size,
+        count: Size,
+        counts: Size,
+        left: Left,
+        finish: Finish,
+    ) -> None:
+        """`count` rows, a number that differs from `counts` only by whole tiles."""
+        product, tile = self.product, self.product.tile
+        number = e.index(product.matrix(batch) * product.across + panel)
+
+        def store(rows: Rows) -> None:
+            def cells(columns: Sequence[tuple[Size, Size]]) -> None:
+                e.store_all(
+                    finish(row, j, column, sums(j)) for row, sums in rows for j, column in columns
+                )
+
+            tile.each_column(e, panel, product.columns, cells)
+
+        def sweep(right: Callable[[Shape, Size], Expr], count: Size, counts: Size) -> None:
+            ahead = (
+                next_panel(e, product.right.stream, number, count, self.depth, tile)
+                if self.prefetches
+                else None
+            )
+            tile.sweep(
+                e,
+                count,
+                counts,
+                Operands(product.depth, left, right, ahead),
+                store,
+                inline=self.inline,
+            )
+
+        def packed(k: Shape, column: Size) -> Expr:
+            return product.right.element(number, k, column)
+
+        def decoded(k: Shape, column: Size) -> Load:
+            return self.decoded[sizes.ravel(k, product.depth), column]
+
+        def decode_first() -> None:
+            for steps in tile.steps(e, product.depth):
+                e.store_all((decoded(k, j), packed(k, j)) for k in steps for j in tile.columns())
+            sweep(decoded, count, counts)
+
+        if product.right.costly:
+            e.choose([count - 2], decode_first, lambda: sweep(packed, 1, 1))
+        else:
+            sweep(packed, count, counts)
+
+
+def _add_stage(plan: Plan, product: Product) -> None:
+    kernel, tile, cache = plan.kernel, product.tile, plan.target.cache_bytes
+    rows, depth, matrices = map(sizes.product, (product.rows, product.depth, product.batch))
+    weight_bytes = guess(byte_size(product.right.stream)) // max(1, guess(matrices))
+    # A left operand that must be computed is best computed by each task, just before its use.
+    gathers = (
+        (tile.pairs or not is_addressable(product.left))
+        and not product.overlaps
+        and has_dense_rows(product.left)
+        and not (tile.pairs and product.left.shape[-1] % 2 != 0)
+        and plan.knob("gather_rows", weight_bytes <= 8 * cache, (False, True))
+    )
+    if not gathers:
+        product = product.with_addressable_left(plan)
+    multiplier = Multiplier(
+        plan, product, inline=has_light_epilogue(kernel, kernel.anchors[0], kernel.result)
+    )
+    tile_bytes = max(1, tile.rows * guess(depth) * tile.dtype.itemsize)
+    near = weight_bytes <= cache // 2  # Then the rows can stay in the first-level cache.
+    tiles = (
+        min(max((16 << 10) // tile_bytes, 2), 8)
+        if near
+        else min(max(cache * 5 // 8 // tile_bytes, 16), 48)
+    )
+    most_rows = tile.rows * plan.knob("block_tiles", tiles, (1, 2, 4, 8, 16, 24, 32, 48, 96))
+    fewest_rows = plan.knob("fewest_rows", 12 if near else 48, (12, 24, 48, 96, 192))
+    far = weight_bytes > 4 * cache and not gathers
+    split = Split(
+        tile, product.batch, rows, product.across, most_rows, fewest_rows, single_panels=far
+    )
+    block, turn = scratch("block", tile.dtype, most_rows, depth), scratch("turn", U8, 1)
+
+    def gather(e: Emitter, share: Share) -> Left:
+        with e.loop(share.rows) as i, e.loops(product.depth[:-1]) as taps:
+            row = tuple(
+                map(e.index, sizes.unravel(share.first_row + i, product.rows), product.rows)
+            )
+
+            def copy(k: Size) -> None:
+                value = tile.read(
+                    e, k, lambda c: product.left[product.window(share.batch, row, (*taps, c))]
+                )
+                e.store(block[i, sizes.ravel((*taps, k), product.depth)], value)
+
+            e.vectors(product.depth[-1], [tile.lanes], copy)
+        return lambda i, k: block[i, sizes.ravel(k, product.depth)]
 
     def body(e: Emitter, task: Size) -> None:
-        *lead, block, panel = map(e.index, sizes.unravel(task, extents), extents)
-        batch = tuple(lead)
-        first, count = map(e.index, row_block(block, blocks, rows, tile))
-        number = e.index(product.matrix(batch) * across + panel)
+        share = split.share(e, task)
+        left = (
+            gather(e, share) if gathers else multiplier.left_in_place(share.batch, share.first_row)
+        )
 
-        def at(row: Size) -> Shape:
-            return sizes.unravel(first + row, product.rows)
+        def finish(i: Size, _: Size, column: Size, total: Expr) -> tuple[Load, Expr]:
+            row = sizes.unravel(share.first_row + i, product.rows)
+            return kernel.finish(product.index(share.batch, row, column), total)
 
-        def store(row: Size, sums: Row) -> None:
-            def finish(within: Size, column: Size) -> None:
-                e.store(*kernel.finish(product.index(batch, at(row), column), sums(within)))
+        backwards: Size = 0
+        if not near and not far:
+            # Weights that a loop rereads, and that just overflow the cache, are mostly still there
+            # if every other pass runs backwards. Whatever the scratch held, either order is right.
+            e.store(turn[0], ~turn[0])
+            backwards = e.read_index(turn[0] & 1) * sizes.less(share.rows, 2)
+        with e.loop(share.panels) as step:
+            offset = sizes.select(backwards, share.panels - 1 - step, step)
+            panel = e.index(share.first_panel + offset, product.across)
+            multiplier.emit(e, share.batch, panel, share.rows, rows, left, finish)
 
-            store_columns(e, tile, panel, product.columns, finish)
-
-        def sweep(
-            element: Callable[[Shape, Size], Expr], count: Size, tails: Sequence[int]
-        ) -> None:
-            prefetch = (
-                next_panel(e, right.stream, number, count, depth, tile) if prefetches else None
-            )
-            operands = Operands(
-                product.depth, lambda i, k: product.left(batch, at(i), k), element, prefetch
-            )
-            tile.sweep(e, count, operands, store, inline=inline, tails=tails)
-
-        def from_memory(count: Size, tails: Sequence[int]) -> None:
-            sweep(lambda k, column: right.element(number, k, column), count, tails)
-
-        def from_scratch() -> None:
-            with e.loops(product.depth[:-1]) as taps:
-                for steps in tile.steps(e, product.depth[-1:]):
-                    for k, column in ((taps + k, c) for k in steps for c in tile.columns()):
-                        e.store(
-                            decoded[sizes.ravel(k, product.depth), column],
-                            right.element(number, k, column),
-                        )
-            sweep(lambda k, column: decoded[sizes.ravel(k, product.depth), column], count, tails)
-
-        tails = possible_tails(rows, tile)
-        if right.costly:
-            e.choose([count - 2], from_scratch, lambda: from_memory(1, ()))
-        else:
-            from_memory(count, tails)
-
-    matrices = sizes.product(product.batch)
     flops = (4 if tile.pairs else 2) * matrices * rows * depth * product.columns
     cycles = matrices * tile.cycles(rows, depth + 4, product.columns)
-    plan.stages.append(Stage(sizes.product(extents), cycles, body, [decoded] * right.costly, flops))
-
-
-def possible_tails(rows: Size, tile: Tile) -> range:
-    """How many rows can be left after the whole tiles, from what divides their number."""
-    constant = dict(sizes.terms(rows)).get((), 0)
-    step = math.gcd(tile.rows, *(factor for monomial, factor in sizes.terms(rows) if monomial))
-    return range(constant % step, tile.rows, step)
-
-
-def next_panel(
-    e: Emitter, stream: Buffer, panel: Size, rows: Size, depth: Size, tile: Tile
-) -> Callable[[Size, Size], None]:
-    """Spreads the reading of the next panel over all the tiles that use this one."""
-    length = sizes.product(stream.shape[1:])
-    pace = e.index(sizes.ceil_divide(length, depth * sizes.ceil_divide(rows, tile.rows)))
-    start = (panel + 1) * length
-
-    def prefetch(first: Size, step: Size) -> None:
-        e.prefetch(stream, start + (first // tile.rows * depth + step) * pace)
-
-    return prefetch
-
-
-def _tiles_a_block(plan: Plan, tile: Tile, depth: int, weight_bytes: int) -> int:
-    cache, tile_bytes = plan.target.cache_bytes, max(1, tile.rows * depth * tile.dtype.itemsize)
-    if (
-        weight_bytes <= cache // 2
-    ):  # The weights stay near, so the rows can stay in the first level.
-        tiles = min(max((16 << 10) // tile_bytes, 2), 8)
-    else:
-        tiles = min(max(cache * 5 // 8 // tile_bytes, 24), 48)
-    return plan.knob("block_tiles", tiles, (1, 2, 4, 8, 16, 24, 32, 48, 96))
+    plan.stages.append(
+        Stage(split.tasks, cycles, body, [turn, *multiplier.scratch, *[block] * gathers], flops)
+    )

@@ -26,8 +26,8 @@ from onnxkiln_passes.ir.sizes import Counter, Shape, Size
 from onnxkiln_passes.ir.term import replace, substitute, walk
 
 from ..lanes import cost, guess, loads_in
-from ..lowering import raw
 from ..plan import Plan, byte_size
+from ..raw import raw
 from .loops import fill
 from .tile import Tile
 

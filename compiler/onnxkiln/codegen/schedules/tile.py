@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from itertools import product
 from operator import add
 
@@ -14,14 +15,14 @@ from onnxkiln_passes.ir.expr import Expr, const
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ..emitter import Emitter
-from ..lanes import guess, lanes_in
-from ..lowering import multiply_add, raw
+from ..lanes import guess, lane_of, lanes_in
 from ..plan import Plan
+from ..raw import multiply_add, raw
 
 _IN_FLIGHT = 8  # Independent sums that keep the multipliers busy: their latency times their number.
 _UNROLLED_DEPTH = 9
 
-Row = Callable[[Size], Expr]  # A row of the tile, by column.
+Rows = Sequence[tuple[Size, Callable[[Size], Expr]]]  # Each row's number, and its sums by column.
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Operands:
     depth: Shape
     left: Callable[[Size, Shape], Expr]
     right: Callable[[Shape, Size], Expr]
-    # Called every few steps with the tile's first row and the step, to start reading later data.
+    # Called every few steps with the tile's number and the step, to start reading later data.
     prefetch: Callable[[Size, Size], None] | None = None
 
 
@@ -57,12 +58,20 @@ class Tile:
             padded = sizes.ceil_divide(max(1, guess(columns)), vectors * lanes) * vectors
             return guess(padded) * (max(1, loads_a_product * 1.1) + 0.01 * (vectors == 3))
 
+        # Unrolled integer sums get reordered by LLVM, which then runs out of registers.
         choices = (2, 3, 1) if registers == 16 else (4, 3, 2, 1)
         vectors = plan.knob("tile_vectors", min(choices, key=price), choices)
         height = plan.knob(
             "tile_rows", rows(vectors), range(max(1, rows(vectors) - 2), rows(vectors) + 1)
         )
-        return Tile(dtype, height, vectors, lanes, plan.knob("unroll", 4, (2, 4, 8)), pairs)
+        return Tile(
+            dtype,
+            height,
+            vectors,
+            lanes,
+            plan.knob("unroll", 1 if pairs else 4, (1, 2, 4, 8)),
+            pairs,
+        )
 
     @property
     def width(self) -> int:
@@ -75,67 +84,126 @@ class Tile:
         """With few rows, reading the right operand takes longer than multiplying."""
         return sizes.maximum(rows, 4) * depth * sizes.ceil_divide(columns, 2 * self.lanes)
 
+    def read(self, e: Emitter, step: Size, element: Callable[[Size], Expr]) -> Expr:
+        """The elements of the left operand that a vector of steps covers."""
+        if not self.pairs:
+            return element(step)
+        lane = lane_of(step)
+        first, width = (step - lane.size, lane.width) if lane else (step, 1)
+        return e.reinterpret(element(2 * first + lanes_in(2 * width)), 2 * width, self.dtype)
+
+    def each_column(
+        self,
+        e: Emitter,
+        panel: Size,
+        columns: Size,
+        body: Callable[[Sequence[tuple[Size, Size]]], None],
+        *,
+        unrolled: bool = True,
+    ) -> None:
+        """Calls `body` with the vectors of a panel that exist, as (in the tile, in the result)."""
+        whole, left = columns // self.width, columns % self.width
+
+        def some(first: Size, count: Size) -> None:
+            e.vectors(count, [self.lanes], lambda j: body([(j, first * self.width + j)]))
+
+        def full() -> None:
+            if unrolled:
+                body([(j, panel * self.width + j) for j in self.columns()])
+            else:
+                some(panel, self.width)
+
+        e.choose([] if left == 0 else [whole - 1 - panel], full, lambda: some(whole, left))
+
     def sweep(
         self,
         e: Emitter,
         count: Size,
+        counts: Size,
         operands: Operands,
-        store: Callable[[Size, Row], None],
+        store: Callable[[Rows], None],
         *,
         inline: bool = True,
-        tails: Sequence[int] | None = None,
     ) -> None:
-        """Multiply `count` rows, a tile at a time, and `store` each.
+        """Multiply `count` rows, a tile at a time, and `store` a few rows at a time.
 
-        With `inline`, a whole tile is stored straight from its registers, by one copy of `store`
-        for each row. `tails` are the numbers of rows that may be left after the whole tiles.
+        `counts` differs from `count` by whole tiles, or `count` has no rows left over. What is
+        known of it decides which shorter tiles are needed. With `inline`, a whole tile is stored
+        straight from its registers.
         """
-        whole, left = count // self.rows, count % self.rows
-        if whole != 0:
-            with e.loop(whole) as block:
-                self._run(e, block * self.rows, self.rows, (self.rows,), operands, store, inline)
-        if isinstance(left, int):
-            tails = (left,)
-        heights = tuple(n for n in (range(self.rows) if tails is None else tails) if n)
+        leftovers = self._leftovers(counts)
+        # Too short a tile waits on its sums, so it takes rows from the last whole one.
+        short = [
+            n for n in leftovers if n * self.vectors < _IN_FLIGHT * 3 // 4 and 2 * n < self.rows
+        ]
+        borrows = (
+            sizes.less(self.rows, count)
+            * sizes.less(0, count % self.rows)
+            * sizes.less(count % self.rows, max(short, default=0) + 1)
+        )
+        borrowed = e.index(borrows if short else 0)
+        whole = e.index(count // self.rows - borrowed)
+        if not sizes.at_most(counts, self.rows - 1):
+            with e.loop(whole) as number:
+                self._run(
+                    e, number, number * self.rows, self.rows, [self.rows], operands, store, inline
+                )
+        heights = {
+            (self.rows + n + odd) // 2
+            for n in short
+            for odd in (0, 1)
+            if not sizes.at_most(counts, self.rows)
+        }
+        heights |= {n for n in leftovers if n not in short or not sizes.at_most(self.rows, count)}
         if heights:
-            run = partial(self._run, e, whole * self.rows, left, heights, operands, store, False)
-            e.choose([left - 1], run)
+            left = e.index(count - whole * self.rows)
+            with e.loop(sizes.minimum(left, 1 + borrowed)) as half:
+                first = e.index(whole * self.rows + half * (left // 2))
+                height = e.index(sizes.select(borrowed, (left + half) // 2, left))
+                self._run(e, whole + half, first, height, sorted(heights), operands, store, False)
+
+    def _leftovers(self, rows: Size) -> list[int]:
+        """How many rows can be left after the whole tiles, from what divides their number."""
+        constant = dict(sizes.terms(rows)).get((), 0)
+        step = math.gcd(self.rows, *(factor for monomial, factor in sizes.terms(rows) if monomial))
+        return [n for n in range(constant % step, self.rows, step) if n]
 
     def _run(
         self,
         e: Emitter,
+        number: Size,
         first: Size,
         count: Size,
-        heights: tuple[int, ...],
+        heights: Sequence[int],
         operands: Operands,
-        store: Callable[[Size, Row], None],
+        store: Callable[[Rows], None],
         inline: bool,
     ) -> None:
         results = e.local(self.dtype, max(heights), self.width)
 
         def multiply(height: int) -> None:
-            for i, sums in enumerate(self._multiply(e, first, height, operands)):
+            for i, sums in enumerate(self._multiply(e, number, first, height, operands)):
                 for column, value in zip(self.columns(), sums):
                     e.store(results[i, column], value)
 
-        def pick(options: tuple[int, ...]) -> None:
-            if len(options) == 1:
-                multiply(options[0])
-            else:
-                e.choose(
-                    [options[0] - count], lambda: multiply(options[0]), lambda: pick(options[1:])
-                )
+        def pick(options: Sequence[int]) -> None:
+            margins = [options[0] - count] if len(options) > 1 else []
+            e.choose(margins, lambda: multiply(options[0]), lambda: pick(options[1:]))
+
+        def store_rows(start: Size, rows: int) -> None:
+            store([(first + start + i, lambda j, i=i: results[start + i, j]) for i in range(rows)])  # type: ignore[misc]
 
         pick(heights)
         if inline:
             for row in range(heights[0]):
-                store(first + row, lambda column: results[row, column])
-        else:
-            with e.loop(heights[0] if len(heights) == 1 else count) as i:
-                store(first + i, lambda column: results[i, column])
+                store_rows(row, 1)
+            return
+        together = math.gcd(*heights, 2) if self.vectors < 4 else 1
+        with e.loop((heights[0] if len(heights) == 1 else count) // together) as group:
+            store_rows(group * together, together)
 
     def _multiply(
-        self, e: Emitter, first: Size, height: int, operands: Operands
+        self, e: Emitter, number: Size, first: Size, height: int, operands: Operands
     ) -> list[list[Expr]]:
         chains = min(self.unroll, max(1, _IN_FLIGHT // (height * self.vectors)))
         sums = e.local(self.dtype, chains, height, self.width)
@@ -145,7 +213,7 @@ class Tile:
         for steps in self.steps(e, operands.depth):
             for n, k in enumerate(steps):
                 if operands.prefetch and n % 2 == 0:
-                    operands.prefetch(first, sizes.ravel(k, operands.depth))
+                    operands.prefetch(number, sizes.ravel(k, operands.depth))
                 rights = [e.let(operands.right(k, column)) for column in self.columns()]
                 for i in range(height):
                     left = e.let(operands.left(first + i, k))
@@ -184,28 +252,3 @@ class Tile:
             if left != 0:
                 with e.loop(left) as step:
                     yield [(*outer, whole * self.unroll + step, *inner[0])]
-
-
-def store_columns(
-    e: Emitter,
-    tile: Tile,
-    panel: Size,
-    columns: Size,
-    store: Callable[[Size, Size], None],
-    *,
-    unrolled: bool = True,
-) -> None:
-    """Calls `store(column in the tile, column in the result)` for the columns that exist."""
-    whole, left = columns // tile.width, columns % tile.width
-
-    def full() -> None:
-        if unrolled:
-            for column in tile.columns():
-                store(column, panel * tile.width + column)
-        else:
-            e.vectors(tile.width, [tile.lanes], lambda c: store(c, panel * tile.width + c))
-
-    def ragged() -> None:
-        e.vectors(left, [tile.lanes], lambda column: store(column, whole * tile.width + column))
-
-    e.choose([] if left == 0 else [whole - 1 - panel], full, ragged)

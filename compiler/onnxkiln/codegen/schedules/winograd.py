@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -16,12 +17,14 @@ from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ..emitter import Emitter
-from ..lanes import cost, counters_in, guess, is_dense, lane_of, lanes_in, loads_in
-from ..plan import THREADS, Plan, Stage, scratch
-from .gemm import next_panel, possible_tails, row_block, sole_anchor
+from ..lanes import cost, guess, lane_of, lanes_in
+from ..plan import Plan, Stage, scratch
+from .gemm import has_dense_rows
 from .loops import materialize
 from .panels import arrange_panels
-from .tile import Operands, Row, Tile, store_columns
+from .products import sole_anchor
+from .split import Split, next_panel
+from .tile import Operands, Rows, Tile
 from .toom_cook import ToomCook
 from .winograd_choice import Axis, choose_axes
 
@@ -104,12 +107,7 @@ class _Winograd:
         )
         pieces = tuple(axis.pieces for axis in self.axes)
         if all(axis.stride == 1 for axis in self.axes):
-            index = grid(x.shape)
-            element = x.element(index)
-            dense = all(
-                is_dense(load, c) for load in loads_in(element) for c in counters_in(index[-1:])
-            )
-            cheap = dense and guess(cost(element)) <= _REREAD_COST
+            cheap = has_dense_rows(x) and guess(cost(x.element(grid(x.shape)))) <= _REREAD_COST
             return _Input(x if cheap else materialize(self.plan, x), before, pieces)
 
         def element_at(i: Shape) -> Expr:
@@ -127,33 +125,25 @@ class _Winograd:
         return _Input(joined, (0,) * len(space), (1,) * len(space))
 
     def add_stage(self) -> None:
-        """A task is a block of patches. With too few blocks, threads share one by its columns."""
         count, tile = sizes.product(self.grid), self.tile
-        needed = sizes.ceil_divide(count, self.block)
         small = self.weight_bytes <= 8 * self.plan.target.cache_bytes
-        most = sizes.maximum(needed, count // (2 * tile.rows) if small else needed)
-        blocks = sizes.minimum(sizes.ceil_divide(needed, THREADS) * THREADS, most)
-        shares = sizes.select(
-            sizes.equal(blocks % THREADS, 0), 1, sizes.minimum(THREADS, self.across)
-        )
+        fewest = self.plan.knob("fewest_rows", 12 if small else 36, (6, 12, 24, 36, 48))
+        split = Split(tile, (), count, self.across, self.block, fewest)
 
         def body(e: Emitter, task: Size) -> None:
-            block_count, share_count = e.index(blocks), e.index(shares)
-            block, share = map(e.index, sizes.unravel(task, (block_count, share_count)))
-            first, rows = map(e.index, row_block(block, block_count, count, tile))
-            start, end = (e.index(s * self.across // share_count) for s in (share, share + 1))
+            _, first, rows, first_panel, panels = split.share(e, task)
             with e.loop(rows) as row:
                 self._transform_input(e, row, self._corner(e, first + row))
-            with e.loop(end - start) as step:
-                panel = e.index(start + step, self.across)
-                self._multiply(e, panel, rows, possible_tails(count, tile))
+            with e.loop(panels) as step:
+                panel = e.index(first_panel + step, self.across)
+                self._multiply(e, panel, rows)
                 with e.loop(rows) as row:
                     self._transform_output(e, row, self._corner(e, first + row), panel)
 
         cycles = self.points * tile.cycles(count, self.depth + 8, self.columns)
         flops = 2 * self.points * count * self.depth * self.columns
         self.plan.stages.append(
-            Stage(blocks * shares, cycles, body, [self.patches, self.products], flops)
+            Stage(split.tasks, cycles, body, [self.patches, self.products], flops)
         )
 
     def _corner(self, e: Emitter, number: Size) -> Shape:
@@ -195,7 +185,7 @@ class _Winograd:
             margins = [*place([0] * len(rules)), *(n - 1 - i for n, i in zip(space, last))]
             e.choose(margins, lambda: transform(False), lambda: transform(True))
 
-    def _multiply(self, e: Emitter, panel: Size, rows: Size, tails: Sequence[int]) -> None:
+    def _multiply(self, e: Emitter, panel: Size, rows: Size) -> None:
         tile, far = self.tile, self.weight_bytes > self.plan.target.cache_bytes // 3
         with e.loop(self.points) as point:
             number = panel * self.points + point
@@ -206,11 +196,11 @@ class _Winograd:
                 next_panel(e, self.filters, number, rows, self.depth, tile) if far else None,
             )
 
-            def store(row: Size, sums: Row) -> None:
-                for column in tile.columns():
+            def store(some: Rows) -> None:
+                for (row, sums), column in product(some, tile.columns()):
                     e.store(self.products[point, row * tile.width + column], sums(column))
 
-            tile.sweep(e, rows, operands, store, tails=tails)
+            tile.sweep(e, rows, sizes.product(self.grid), operands, store)
 
     def _transform_output(self, e: Emitter, row: Size, corner: Shape, panel: Size) -> None:
         rules = [axis.rule for axis in self.axes]
@@ -228,7 +218,7 @@ class _Winograd:
 
             _separably(e, rules, ToomCook.transform_output, column, load, store)
 
-        store_columns(e, self.tile, panel, self.columns, channel, unrolled=False)
+        self.tile.each_column(e, panel, self.columns, lambda one: channel(*one[0]), unrolled=False)
 
 
 def _separably(

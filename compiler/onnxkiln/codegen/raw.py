@@ -1,0 +1,25 @@
+"""Scalar functions that only the code generator uses."""
+
+from __future__ import annotations
+
+from onnxkiln_passes.ir.dtypes import DType
+from onnxkiln_passes.ir.expr import Apply, Expr
+
+
+class Raw(Apply):
+    """A function that maps straight to TIR, with none of its corner cases handled.
+
+    Beside the scalar table there are `multiply_add`, and two functions of an int32 that holds a
+    pair of int16: `dot_pairs`, and `widen_pair`, which makes one from a pair of int8.
+    """
+
+    def rebuild(self, *parts: object) -> Expr:
+        return Raw(*parts)
+
+
+def raw(name: str, *operands: Expr, dtype: DType | None = None) -> Expr:
+    return Raw(name, dtype or operands[-1].dtype, operands)
+
+
+def multiply_add(a: Expr, b: Expr, total: Expr) -> Expr:
+    return raw("multiply_add", a, b, total) if total.dtype.is_float else total + a * b
