@@ -231,4 +231,5 @@ def test_devices_are_the_real_hardware():
     first = rt.get_ep_devices()[0]
     assert (first.ep_name, first.device.type) == (CPU, rt.OrtHardwareDeviceType.CPU)
     assert first.device.vendor and {"sse2", "neon"} & set(first.device.metadata["features"].split())
-    assert {device.ep_name for device in rt.get_ep_devices()} == set(rt.get_available_providers())
+    gpus = [d for d in rt.get_ep_devices() if d.device.type == rt.OrtHardwareDeviceType.GPU]
+    assert {device.ep_name for device in (first, *gpus)} == set(rt.get_available_providers())

@@ -122,11 +122,11 @@ class DeviceProgram(Program):
         """Host code gets an untouched array in place of a tensor that is here already."""
         if not isinstance(feed, Mapping):
             return feed
-        arrays = dict(feed)
+        arrays, device = dict(feed), self.device
         for name, given in feed.items():
             tensor = given.value() if isinstance(given, OrtValue) else given
-            if isinstance(tensor, DeviceTensor) and name in self._only_uploaded:
-                if tensor.is_on(self.device.kind, self.device.device_id):
-                    arrays[name] = np.empty(tensor.shape, tensor.dtype)
-                    self._transfers.sources[address_of(arrays[name])] = tensor.region
+            here = isinstance(tensor, DeviceTensor) and tensor.is_on(device.kind, device.device_id)
+            if here and name in self._only_uploaded:
+                arrays[name] = np.empty(tensor.shape, tensor.dtype)
+                self._transfers.sources[address_of(arrays[name])] = tensor.region
         return arrays

@@ -176,7 +176,8 @@ class DeviceEmitter(Emitter):
         return small(term) if isinstance(term, int) else super().lower(term)
 
     def _bind(self, value: Tir, depth: int, dtype: DType) -> Tir:
-        return self.function.bind(value)  # Only TVM's LLVM back end minds long chains.
+        """TVM's range analysis is slow and brittle, but stops at a call, even one with no name."""
+        return self.function.bind(tir.call(str(value.ty.dtype), "", value))
 
     def _lower(self, term: Term) -> Tir:
         match term:
@@ -230,9 +231,9 @@ class DeviceEmitter(Emitter):
 
     def _apply(self, term: Apply) -> Tir:
         operands = list(map(self.lower, term.operands))
-        if term.name in ("div", "rem") and term.dtype.is_integer:
-            if not isinstance(term, lowering.Raw):
-                self._fail_when(apply("equal", term.operands[1], 0), Fault.DIVISION_BY_ZERO)
+        divides = term.name in ("div", "rem") and term.dtype.is_integer
+        if divides and not isinstance(term, lowering.Raw):
+            self._fail_when(apply("equal", term.operands[1], 0), Fault.DIVISION_BY_ZERO)
         simpler = self.scalars.expand(term)
         return self.scalars.lower(term, operands) if simpler is None else self.lower(simpler)
 

@@ -26,6 +26,8 @@ def call(result: str, name: str, *arguments: Tir) -> Tir:
 
 
 def cast(scalar: str, value: Tir) -> Tir:
+    if isinstance(value, tirx.IntImm) and scalar == "uint32":  # TVM's own folding does not wrap.
+        return tir.integer(value.value % 2**32, scalar)
     return value if str(value.ty.dtype) == scalar else tirx.Cast(scalar, value)
 
 

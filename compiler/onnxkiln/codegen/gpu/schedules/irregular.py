@@ -37,9 +37,9 @@ def _scatter(
     """Indices may repeat, so one thread applies in order all that can reach its elements."""
     picks, leading = common_shape(*(i.shape for i in indices)), x.shape[:axis]
     lines = (*leading, *x.shape[axis + len(indices) :])
-    if not sizes.at_most(sizes.product(picks), _LONGEST_SERIAL):
-        if guess(sizes.product(lines)) < WARP:
-            raise Unfit("a long scatter is serial")
+    short = sizes.at_most(sizes.product(picks), _LONGEST_SERIAL)
+    if not short and guess(sizes.product(lines)) < WARP:
+        raise Unfit("a long scatter is serial")
 
     def body(e: DeviceEmitter, index: Shape) -> None:
         lead, rest = index[:axis], index[axis:]
