@@ -127,8 +127,8 @@ class IOBinding:
             if (buffer := plan.buffers.get(port.name)) is not None:
                 _fill(port.name, buffer, result, written=port.name in plan.offered)
             elif isinstance(place := self._bound.get(port.name), tuple):
-                value = moved(result, *place) if is_plain(port) else result
-                self._outputs[port.name] = OrtValue(value, type_string(port))
+                placed = moved(result, *place) if is_plain(port) else result
+                self._outputs[port.name] = OrtValue(placed, type_string(port))
 
     def _make_plan(self) -> _Plan:
         feed, bound = self._feed(), self._bound
