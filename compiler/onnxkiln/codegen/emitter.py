@@ -78,6 +78,23 @@ class Emitter:
         deep = self._depths.get(size, 0) > 1
         return self.function.bind(self.function.hidden(value)) if deep else value
 
+    def sealed(self, size: Size) -> Size:
+        """As `index`, but LLVM computes it once, here, and does not fold it into later addresses."""
+        if isinstance(size, int):
+            return size
+        pointer = tirx.reinterpret("handle", tirx.Cast("uint64", self.lower(size)))
+        copy = tirx.call_llvm_intrin("handle", "llvm.launder.invariant.group", pointer)
+        return self.name_index(
+            self.function.bind(tirx.Cast("int64", tirx.reinterpret("uint64", copy))), None
+        )
+
+    def free_vector_registers(self) -> None:
+        """Keeps values that LLVM has hoisted out of a loop from crowding out the sums that follow."""
+        if self.target.vector_bytes == 32:
+            self.function.emit(
+                tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.x86.avx.vzeroupper"))
+            )
+
     def read_index(self, value: Expr, extent: Size | None = None) -> Size:
         """As `index`, for an integer that comes from data."""
         return self.name_index(self.lower(self.let(value.astype(I64))), extent)
@@ -221,10 +238,12 @@ class Emitter:
         self.define(register.whole, self.function.bind(bits))
         return register
 
-    def prefetch(self, buffer: Buffer, address: Size, *, near: bool = False) -> None:
+    def prefetch(
+        self, buffer: Buffer, address: Size, *, near: bool = False, write: bool = False
+    ) -> None:
         """Start reading a cache line. The address need not be valid."""
         element = tirx.BufferLoad(self.arrays[buffer], [self.lower(address)])
-        hints = (tir.integer(n, "int32") for n in (0, 3 if near else 2, 1))
+        hints = (tir.integer(n, "int32") for n in (int(write), 3 if near else 2, 1))
         hint = tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(element), *hints)
         self.function.emit(tirx.Evaluate(hint))
 

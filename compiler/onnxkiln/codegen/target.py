@@ -48,6 +48,8 @@ class Target:
 
     def for_tvm(self, opt_level: int) -> Any:
         features = [f"+{name}" for name in self.features]
+        if "avx2" in self.features:  # Those of these CPUs that lack it ignore the instruction.
+            features.append("+prfchw")
         options = {"mtriple": self.triple, "mcpu": self.cpu, "mattr": features}
         return tvm.target.Target({"kind": "llvm", "opt-level": opt_level, **options})
 

@@ -6,20 +6,21 @@ sum across lanes. A few queries, as in decoding, take dot products instead.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 
 import numpy as np
 
 from onnxkiln_passes.ir import composites, sizes
 from onnxkiln_passes.ir.dtypes import F32, I64
-from onnxkiln_passes.ir.expr import Buffer, Expr, apply, const, reduce
+from onnxkiln_passes.ir.expr import Buffer, Expr, Load, apply, const, reduce
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ..approximations import exp_flushed
 from ..emitter import Emitter
-from ..plan import Plan, Stage, scratch
+from ..lanes import guess
+from ..plan import THREADS, Plan, Stage, scratch
 from ..raw import raw
 from .products import addressable
 from .tile import Operands, Rows, Tile
@@ -59,11 +60,20 @@ class _Attention:
         )
 
     def add_stage(self) -> None:
-        extents = (*self.heads, sizes.ceil_divide(self.queries, self.tile.width))
+        # The layers around attention give each thread a run of rows. So does this, if it can.
+        blocks = sizes.ceil_divide(self.queries, self.tile.width)
+        images = self.heads[0] if self.heads else 1
+        even = sizes.all_of([sizes.less(images, THREADS), sizes.equal(blocks % THREADS, 0)])
+        runs = sizes.select(even, THREADS, 1)
 
         def body(e: Emitter, task: Size) -> None:
-            *head, block = map(e.index, sizes.unravel(task, extents), extents)
-            first = block * self.tile.width
+            extents = (
+                count_of_runs := e.index(runs),
+                *self.heads,
+                e.index(blocks // count_of_runs),
+            )
+            run, *head, block = map(e.index, sizes.unravel(task, extents), extents)
+            first = e.index(run * extents[-1] + block) * self.tile.width
             count = e.index(sizes.minimum(self.tile.width, self.queries - first))
             e.choose(
                 [self.queries - first - _FEW_QUERIES - 1],
@@ -83,7 +93,7 @@ class _Attention:
         heads, depth = sizes.product(self.heads), self.depth + self.size
         cycles = heads * self.tile.cycles(self.queries, depth + 16, self.keys)
         flops = 2 * heads * self.queries * self.keys * depth
-        self.plan.stages.append(Stage(sizes.product(extents), cycles, body, self.buffers, flops))
+        self.plan.stages.append(Stage(heads * blocks, cycles, body, self.buffers, flops))
 
     def _score(self, dot: Expr, index: Shape) -> Expr:
         bias, keep, fill = (mask[index] for mask in self.masks)
@@ -160,6 +170,15 @@ class _Attention:
                     e.store(self.weights[key, column], score)
                     e.store(peak[column], raw("max", score, peak[column]))
 
+            def start_key(key: Size) -> Callable[[Shape], Expr]:
+                """Keys and values are often far apart, where no hardware prefetcher follows."""
+                for source, ahead in ((self.k, 2 * tile.rows), (self.v, 0)):
+                    for d in range(0, min(guess(source.shape[-1]), 256), 16):
+                        load = source[(*head, start + key + ahead, d)]
+                        assert isinstance(load, Load)
+                        e.prefetch(load.buffer, load.address)
+                return lambda d: self.k[(*head, start + key, *d)]
+
             def add_values(rows: Rows) -> None:
                 for (feature, mixed), column in product(rows, columns):
                     place = self.sums[feature, column]
@@ -169,7 +188,7 @@ class _Attention:
                 e.store(peak[column], highest[column])
             scoring = Operands(
                 (self.depth,),
-                lambda key, d: self.k[(*head, start + key, *d)],
+                start_key,
                 lambda d, column: self.block_of_queries[d[0], column],
             )
             plain = all(mask.rank < 2 or mask.shape[-2] == 1 for mask in self.masks)
@@ -182,7 +201,7 @@ class _Attention:
             self._exponentiate(e, count, peak, total)
             mixing = Operands(
                 (count,),
-                lambda feature, t: self.v[(*head, start + t[0], feature)],
+                lambda feature: lambda t: self.v[(*head, start + t[0], feature)],
                 lambda t, column: self.weights[t[0], column],
             )
             tile.sweep(e, self.size, self.size, mixing, add_values)

@@ -58,7 +58,7 @@ def expand_depthwise(plan: Plan) -> bool:
             index = (*sizes.unravel(first_pixel + pixel, product.rows), channel)
             return band_map[pixel, within], kernel.follow(expand, index, total, between)[1]
 
-        left = multiplier.left_in_place((0,), first_pixel)
+        left = multiplier.left_in_place(e, (0,), first_pixel)
         multiplier.emit(e, (0,), panel, rows * width, rows * width, left, keep)
 
         def spread_channels(start: Size, count: Size) -> None:

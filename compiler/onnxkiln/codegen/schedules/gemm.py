@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from onnxkiln_passes.ir import primitives, sizes
 from onnxkiln_passes.ir.dtypes import U8
-from onnxkiln_passes.ir.expr import Expr, Formula, Load, grid
+from onnxkiln_passes.ir.expr import Expr, Formula, Load, Lookup, const, grid
 from onnxkiln_passes.ir.graph import Node, Value
 from onnxkiln_passes.ir.sizes import Quotient, Shape, Size
-from onnxkiln_passes.ir.term import walk
+from onnxkiln_passes.ir.term import free_symbols, walk
 
 from ..emitter import Emitter
 from ..kernel import Kernel
@@ -21,8 +21,9 @@ from .tile import Operands, Rows
 
 _INLINED_COST = 12  # A longer epilogue runs in a loop over the tile's rows, to keep the code small.
 _PREFETCHED_BYTES = 64 << 10
+_LINE = 64
 
-Left = Callable[[Size, Shape], Expr]  # By row within the block, and step.
+Left = Callable[[Size], Callable[[Shape], Expr]]  # By row within the block, then step.
 Finish = Callable[[Size, Size, Size, Expr], tuple[Load, Expr]]  # By row, column in tile, column.
 
 
@@ -51,8 +52,11 @@ def conv(plan: Plan) -> bool:
 def has_light_epilogue(kernel: Kernel, anchor: Node, until: Value) -> bool:
     total = scratch("sum", anchor.result.dtype, 1)[0]
     index, value = kernel.follow(anchor, grid(anchor.result.shape), total, until)
-    divides = any(isinstance(term, Quotient) for term in walk(sizes.ravel(index, until.shape)))
-    return guess(cost(value)) <= _INLINED_COST and not divides
+    return guess(cost(value)) <= _INLINED_COST and not _divides(sizes.ravel(index, until.shape))
+
+
+def _divides(address: Size) -> bool:
+    return any(isinstance(term, Quotient) for term in walk(address))
 
 
 def has_dense_rows(source: Formula) -> bool:
@@ -65,7 +69,10 @@ def has_dense_rows(source: Formula) -> bool:
 class Multiplier:
     """Multiplies some rows by one panel."""
 
-    def __init__(self, plan: Plan, product: Product, *, inline: bool) -> None:
+    def __init__(
+        self, plan: Plan, product: Product, *, inline: bool, fetches_rows: bool = False
+    ) -> None:
+        self.fetches_rows = fetches_rows
         self.product, self.inline, self.depth = product, inline, sizes.product(product.depth)
         self.weight_bytes = guess(byte_size(product.right.stream))
         self.prefetches = plan.knob(
@@ -74,11 +81,24 @@ class Multiplier:
         self.decoded = scratch("decoded", product.tile.dtype, self.depth, product.tile.width)
         self.scratch = [self.decoded] if product.right.costly else []
 
-    def left_in_place(self, batch: Shape, first: Size) -> Left:
+    def left_in_place(self, e: Emitter, batch: Shape, first: Size) -> Left:
         product = self.product
-        return lambda i, k: product.left[
-            product.window(batch, sizes.unravel(first + i, product.rows), k)
-        ]
+
+        def row(i: Size) -> Callable[[Shape], Expr]:
+            index = sizes.unravel(first + i, product.rows)
+
+            def load(k: Shape) -> Load:
+                element = product.left[product.window(batch, index, k)]
+                assert isinstance(element, Load)
+                return element
+
+            start = load((0,) * len(product.depth))
+            if not _divides(start.address):
+                return load
+            base = e.sealed(start.address) - start.address
+            return lambda k: start.buffer[base + load(k).address]
+
+        return row
 
     def emit(
         self,
@@ -102,6 +122,19 @@ class Multiplier:
 
             tile.each_column(e, panel, product.columns, cells)
 
+        def start_row(row: Size) -> Callable[[Shape], Expr]:
+            """What the row's epilogue touches may be in another core's cache, so it is sent for."""
+            if self.fetches_rows:
+                for j in range(0, tile.width, _LINE // tile.dtype.itemsize):
+                    place, value = finish(row, j, panel * tile.width + j, const(0, tile.dtype))
+                    e.prefetch(place.buffer, place.address, near=True, write=True)
+                    for load in loads_in(value):
+                        if load.free & free_symbols(row) and not any(
+                            isinstance(t, Lookup) for t in walk(load)
+                        ):
+                            e.prefetch(load.buffer, load.address, near=True)
+            return left(row)
+
         def sweep(right: Callable[[Shape, Size], Expr], count: Size, counts: Size) -> None:
             ahead = (
                 next_panel(e, product.right.stream, number, count, self.depth, tile)
@@ -112,7 +145,7 @@ class Multiplier:
                 e,
                 count,
                 counts,
-                Operands(product.depth, left, right, ahead),
+                Operands(product.depth, start_row, right, ahead),
                 store,
                 inline=self.inline,
             )
@@ -149,7 +182,10 @@ def _add_stage(plan: Plan, product: Product) -> None:
     if not gathers:
         product = product.with_addressable_left(plan)
     multiplier = Multiplier(
-        plan, product, inline=has_light_epilogue(kernel, kernel.anchors[0], kernel.result)
+        plan,
+        product,
+        inline=has_light_epilogue(kernel, kernel.anchors[0], kernel.result),
+        fetches_rows=plan.knob("fetch_rows", True, (False, True)),
     )
     tile_bytes = max(1, tile.rows * guess(depth) * tile.dtype.itemsize)
     near = weight_bytes <= cache // 2  # Then the rows can stay in the first-level cache.
@@ -179,12 +215,14 @@ def _add_stage(plan: Plan, product: Product) -> None:
                 e.store(block[i, sizes.ravel((*taps, k), product.depth)], value)
 
             e.vectors(product.depth[-1], [tile.lanes], copy)
-        return lambda i, k: block[i, sizes.ravel(k, product.depth)]
+        return lambda i: lambda k: block[i, sizes.ravel(k, product.depth)]
 
     def body(e: Emitter, task: Size) -> None:
         share = split.share(e, task)
         left = (
-            gather(e, share) if gathers else multiplier.left_in_place(share.batch, share.first_row)
+            gather(e, share)
+            if gathers
+            else multiplier.left_in_place(e, share.batch, share.first_row)
         )
 
         def finish(i: Size, _: Size, column: Size, total: Expr) -> tuple[Load, Expr]:

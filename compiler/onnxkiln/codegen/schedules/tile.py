@@ -30,7 +30,7 @@ class Operands:
     """The hooks through which a tile reads `rows x depth` and `depth x width`."""
 
     depth: Shape
-    left: Callable[[Size, Shape], Expr]
+    left: Callable[[Size], Callable[[Shape], Expr]]  # Called as a tile starts, for each row.
     right: Callable[[Shape, Size], Expr]
     # Called every few steps with the tile's number and the step, to start reading later data.
     prefetch: Callable[[Size, Size], None] | None = None
@@ -205,6 +205,8 @@ class Tile:
     def _multiply(
         self, e: Emitter, number: Size, first: Size, height: int, operands: Operands
     ) -> list[list[Expr]]:
+        e.free_vector_registers()
+        lefts = [operands.left(first + i) for i in range(height)]
         chains = min(self.unroll, max(1, _IN_FLIGHT // (height * self.vectors)))
         sums = e.local(self.dtype, chains, height, self.width)
         cells = list(product(range(height), self.columns()))
@@ -216,7 +218,7 @@ class Tile:
                     operands.prefetch(number, sizes.ravel(k, operands.depth))
                 rights = [e.let(operands.right(k, column)) for column in self.columns()]
                 for i in range(height):
-                    left = e.let(operands.left(first + i, k))
+                    left = e.let(lefts[i](k))
                     for column, right in zip(self.columns(), rights):
                         cell = sums[n % chains, i, column]
                         e.store(cell, self._multiply_add(left, right, cell))

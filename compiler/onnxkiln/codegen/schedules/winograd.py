@@ -191,7 +191,7 @@ class _Winograd:
             number = panel * self.points + point
             operands = Operands(
                 (self.depth,),
-                lambda i, k: self.patches[point, i * self.depth + k[0]],
+                lambda i: lambda k: self.patches[point, i * self.depth + k[0]],
                 lambda k, column: self.filters[number, k[0], column],
                 next_panel(e, self.filters, number, rows, self.depth, tile) if far else None,
             )
