@@ -22,10 +22,14 @@ def _cut_axes(cut: Node) -> set[int]:
 
 
 def _source(cut: Node, *kinds: p.Primitive | c.Composite) -> Node | None:
-    """The node whose result only `cut` reads, if `cut` takes a fixed number of its rows."""
+    """The node whose result only `cut` reads, if `cut` takes a few of its rows.
+
+    A mere crop stays where it is, after the ops that fuse into a convolution.
+    """
     (x,) = cut.operands
     few = all(
-        isinstance(size := cut.result.shape[axis], int) and not sizes.at_most(x.shape[axis], size)
+        isinstance(size := cut.result.shape[axis], int)
+        and not sizes.at_most(x.shape[axis], 2 * size)
         for axis in _cut_axes(cut)
     )
     return private(x, *kinds) if few else None

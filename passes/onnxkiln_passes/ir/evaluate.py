@@ -124,13 +124,12 @@ class _Grid:
                 return self(size)
             case Load(buffer, index):
                 array = self.arrays[buffer]
+                if array.size and (view := self._strided(term, array)) is not None:
+                    return view
+                places = [self(i) for i in index]  # This checks gathered indices.
                 if not array.size:
                     return np.zeros((), array.dtype)
-                if (view := self._strided(term, array)) is not None:
-                    return view
-                return array[
-                    (*(np.clip(self(i), 0, n - 1) for i, n in zip(index, array.shape)), ...)
-                ]
+                return array[(*(np.clip(i, 0, n - 1) for i, n in zip(places, array.shape)), ...)]
             case Apply(name, dtype, operands):
                 values = [self(operand) for operand in operands]
                 if name in ("div", "rem") and dtype.is_integer and values[1].dtype != object:
