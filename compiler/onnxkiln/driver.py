@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln_passes.ir.errors import IRError
-from onnxkiln_passes.ir.graph import Function
+from onnxkiln_passes.ir.graph import Function, Node
 from onnxkiln_passes.manager import run_passes
 from onnxkiln_passes.plan_branches import plan_branches
 from onnxkiln_passes.plan_memory import plan_memory
@@ -22,12 +22,16 @@ from onnxkiln_runtime.errors import Fail, InvalidArgument, InvalidGraph
 from onnxkiln_runtime.manifest import Manifest, Port
 
 from .cache import prune
+from .codegen.kernel import Kernel
+from .codegen.plan import Plan
 from .codegen.program import Program, Progress, generate
-from .codegen.steps import Knobs
+from .codegen.schedules import make_plan
+from .codegen.steps import Variants
 from .codegen.target import Target, find_target
 from .frontend import Imported, import_model
 from .frontend.files import Model
 from .options import CompileOptions
+from .tuning.matching import Matches, match
 
 Observer = Callable[[str, Function], None]
 
@@ -48,6 +52,7 @@ class Summary:
     cpu: str
     features: Sequence[str]
     pass_seconds: Mapping[str, float]
+    records: Matches | None
 
 
 def compile(
@@ -61,25 +66,14 @@ def compile(
     start, path, chosen = time.perf_counter(), Path(output), CompileOptions(**options)
     report = progress or (lambda *_: None)
     _check_destination(model, path)
-    target = find_target(chosen.cpu)
-    with _compiling():
-        gpu = None
-        if chosen.target != "cpu":
-            from .codegen.gpu.program import GpuGenerator
-
-            gpu = GpuGenerator(chosen)
-        imported, pass_seconds = lower(model, chosen, gpu.observe if gpu else None, report)
-        knobs: Knobs = lambda _: {}
-        if gpu:
-            program = gpu.generate(imported.function, target, knobs, report)
-        else:
-            memory = plan_memory(imported.function, reuse=chosen.mem_pattern)
-            if chosen.parallel:
-                plan_branches(imported.function, memory)
-            program = generate(imported.function, memory, target, knobs, report)
-        report("Writing", 0, 1)
-        manifest = _manifest(imported, program, target, chosen)
-        write_artifact(path, manifest, program.code, program.weights.chunks())
+    generator = Generator(chosen)
+    with compiling():
+        imported, pass_seconds = generator.lower(model, report)
+        variants: Variants = {}
+        matches = None
+        if chosen.records is not None:
+            variants, matches = match(chosen.records, imported.function, generator)
+        program = generator.write(imported, variants, path, report)
     prune()
     return Summary(
         path=path,
@@ -88,14 +82,56 @@ def compile(
         nodes=imported.nodes,
         kernels=program.kernels,
         cached=program.cached,
-        cpu=target.cpu,
-        features=target.features,
+        cpu=generator.target.cpu,
+        features=generator.target.features,
         pass_seconds=pass_seconds,
+        records=matches,
     )
 
 
+class Generator:
+    """The steps of a compile, for the target that some options name."""
+
+    def __init__(self, options: CompileOptions) -> None:
+        self.options, self.target, self.gpu = options, find_target(options.cpu), None
+        self.architecture = self.target.cpu
+        if options.target != "cpu":
+            from .codegen.gpu.program import GpuGenerator
+
+            self.gpu = GpuGenerator(options)
+            self.architecture = f"sm_{self.gpu.architecture}" if self.gpu.architecture else "any"
+
+    def lower(self, model: Model, progress: Progress) -> tuple[Imported, dict[str, float]]:
+        return lower(model, self.options, self.gpu.observe if self.gpu else None, progress)
+
+    def plan(self, node: Node, knobs: Mapping[str, object]) -> Plan | None:
+        """None for a kernel that the GPU leaves to the CPU."""
+        if self.gpu:
+            return self.gpu.plan(node, self.target, knobs)
+        return make_plan(Kernel(node), self.target, knobs)
+
+    def write(
+        self, imported: Imported, variants: Variants, path: Path, progress: Progress
+    ) -> Program:
+        function, target = imported.function, self.target
+        if self.gpu:
+            single = {text: variant.knobs for text, (variant,) in variants.items()}
+            program = self.gpu.generate(
+                function, target, lambda k: single.get(k.text, {}), progress
+            )
+        else:
+            memory = plan_memory(function, reuse=self.options.mem_pattern)
+            if self.options.parallel:
+                plan_branches(function, memory)
+            program = generate(function, memory, target, variants, progress)
+        progress("Writing", 0, 1)
+        manifest = _manifest(imported, program, target, self.options)
+        write_artifact(path, manifest, program.code, program.weights.chunks())
+        return program
+
+
 @contextmanager
-def _compiling() -> Iterator[None]:
+def compiling() -> Iterator[None]:
     with _ONE_AT_A_TIME:
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, _DEEPEST_CALL))

@@ -34,4 +34,14 @@ def compile(
         f"{made.cached} of them from the cache",
         f"Built for {made.cpu}; needs {' '.join(made.features) or 'no optional CPU feature'}",
     ]
+    if found := made.records:
+        lines.append(f"The records match {counted(found.matched, 'kernel')}, {found.tuned} tuned")
+        skipped = {
+            "stale": found.stale,
+            "for other hardware": found.foreign,
+            "for other kernels": found.unused,
+            "unreadable": found.unreadable,
+        }
+        if any(skipped.values()):
+            lines[-1] += "; skipped " + ", ".join(f"{n} {why}" for why, n in skipped.items() if n)
     output.summary(made, lines)

@@ -17,7 +17,7 @@ from onnxkiln_passes.plan_memory import Fork, MemoryPlan
 from . import lowering, tir
 from .frame import HostFunction, Slots
 from .launcher import HEADER
-from .steps import Steps
+from .steps import Launch, Steps, call_size
 from .tir import Tir
 
 _NODES_A_FUNCTION = 24
@@ -160,8 +160,20 @@ class Host:
             h.code.call("kiln_free", h.context, h[x])
 
     def _kernel(self, h: HostFunction, node: Node) -> None:
-        launch = self.steps.kernel(node)
         h[node.result] = self._allocate(h, node.result, self.memory.outputs.get(node.result))
+        self._call_variant(h, node, self.steps.launches(node))
+
+    def _call_variant(self, h: HostFunction, node: Node, launches: Sequence[Launch]) -> None:
+        launch, *larger = launches
+        if not larger:
+            self._call(h, node, launch)
+            return
+        with h.code.if_(h.holds(sizes.less(call_size(node), larger[0].least))):
+            self._call(h, node, launch)
+        with h.code.else_():
+            self._call_variant(h, node, larger)
+
+    def _call(self, h: HostFunction, node: Node, launch: Launch) -> None:
         entries = [
             *(self._address(h, x) for x in launch.operands),
             *(self._weight(h, offset) for offset in launch.weights),

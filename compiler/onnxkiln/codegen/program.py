@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnxkiln_passes.ir.graph import Function
+from onnxkiln_passes.ir.graph import Function, Node
 from onnxkiln_passes.plan_memory import MemoryPlan
 from onnxkiln_runtime.manifest import Step
 
@@ -18,7 +18,7 @@ from . import launcher
 from .host import Host
 from .link import link
 from .objects import ObjectFiles
-from .steps import Knobs, Steps
+from .steps import Steps, Variants
 from .target import Target
 from .weights import Weights
 
@@ -30,6 +30,7 @@ class Program:
     code: bytes
     weights: Weights
     steps: Sequence[Step]
+    nodes: Sequence[Node]  # For each step.
     messages: Sequence[str]
     kernels: int
     cached: int
@@ -37,9 +38,9 @@ class Program:
 
 
 def generate(
-    function: Function, memory: MemoryPlan, target: Target, knobs: Knobs, progress: Progress
+    function: Function, memory: MemoryPlan, target: Target, variants: Variants, progress: Progress
 ) -> Program:
-    return build(Host(function, memory, Steps(target, memory, knobs)), progress)
+    return build(Host(function, memory, Steps(target, memory, variants)), progress)
 
 
 def build(host: Host, progress: Progress) -> Program:
@@ -58,4 +59,5 @@ def build(host: Host, progress: Progress) -> Program:
         progress("Linking", 0, 1)
         code = link(paths, target.triple)
     messages = list(map(str, host.messages))
-    return Program(code, steps.weights, steps.described, messages, len(steps.kernels), cached)
+    kernels = len(steps.kernels)
+    return Program(code, steps.weights, steps.described, steps.nodes, messages, kernels, cached)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.graph import Node, Value
-from onnxkiln_passes.ir.sizes import Symbol
+from onnxkiln_passes.ir.sizes import Size, Symbol
 from onnxkiln_passes.plan_memory import MemoryPlan, uses
 from onnxkiln_runtime.manifest import Step
 
@@ -24,6 +25,21 @@ from .weights import Weights
 Knobs = Callable[[Kernel], Mapping[str, object]]
 
 
+class Variant(NamedTuple):
+    """The knobs of a kernel for calls whose `call_size` is at least `least`."""
+
+    least: int
+    knobs: Mapping[str, object]
+
+
+Variants = Mapping[str, Sequence[Variant]]  # By the kernel's text, in rising order.
+
+
+def call_size(node: Node) -> Size:
+    """How many elements a kernel reads and writes, apart from constants."""
+    return sizes.total(x.count for x in (*node.operands, node.result) if x.data is None)
+
+
 class Planned(NamedTuple):
     function: str
     plan: Plan
@@ -32,6 +48,7 @@ class Planned(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
+    least: int  # As its variant's.
     function: str
     step: int
     first_stage: int
@@ -42,24 +59,37 @@ class Launch:
 
 
 class Steps:
-    def __init__(self, target: Target, memory: MemoryPlan, knobs: Knobs) -> None:
-        self.target, self.memory, self.knobs = target, memory, knobs
+    def __init__(self, target: Target, memory: MemoryPlan, variants: Variants) -> None:
+        self.target, self.memory, self.variants = target, memory, variants
         self.weights = Weights()
-        self.kernels: dict[str, Planned] = {}
+        self.kernels: dict[str, Planned] = {}  # By their functions' names.
         self.stages: list[str] = []
         self.described: list[Step] = []
+        self.nodes: list[Node] = []  # For each described step.
+        self._planned: dict[tuple[str, int], Planned] = {}
         self._numbers: dict[Node, int] = {}
 
-    def kernel(self, node: Node) -> Launch:
+    def launches(self, node: Node) -> list[Launch]:
+        """One for each variant of the node's kernel."""
         kernel = Kernel(node)
-        if kernel.text not in self.kernels:
-            plan = make_plan(kernel, self.target, self.knobs(kernel))
-            name = f"kiln_{digest(kernel.text, [value for value, _ in plan.knobs.values()])}"
-            self.kernels[kernel.text] = Planned(name, plan, len(self.stages))
+        variants = self.variants.get(kernel.text, [Variant(0, {})])
+        return [self._launch(node, kernel, variant) for variant in variants]
+
+    def _plan(self, kernel: Kernel, knobs: Mapping[str, object]) -> Planned:
+        plan = make_plan(kernel, self.target, knobs)
+        name = f"kiln_{digest(kernel.text, [value for value, _ in plan.knobs.values()])}"
+        if name not in self.kernels:
+            self.kernels[name] = Planned(name, plan, len(self.stages))
             self.stages += [f"{name}_{k}" for k in range(len(plan.stages))]
-        name, plan, first_stage = self.kernels[kernel.text]
+        return self.kernels[name]
+
+    def _launch(self, node: Node, kernel: Kernel, variant: Variant) -> Launch:
+        if (key := (kernel.text, variant.least)) not in self._planned:
+            self._planned[key] = self._plan(kernel, variant.knobs)
+        name, plan, first_stage = self._planned[key]
         arguments = dict(zip(plan.kernel.body.params, kernel.arguments))
         return Launch(
+            variant.least,
             name,
             self.describe(node, schedule=plan.schedule),
             first_stage,
@@ -78,6 +108,7 @@ class Steps:
     def describe(self, node: Node, **details: Any) -> int:
         number = self._numbers[node] = len(self.described)
         sources = (self.memory.base(x).producer for x in uses(node))
+        self.nodes.append(node)
         self.described.append(
             Step(
                 name=f"{details['schedule']}_{number}",

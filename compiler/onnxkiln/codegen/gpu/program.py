@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from onnxkiln_passes.ir.dtypes import DType
-from onnxkiln_passes.ir.graph import Function, Origin
+from onnxkiln_passes.ir.graph import Function, Node, Origin
 from onnxkiln_passes.plan_memory import plan_memory
 
 from ...options import CompileOptions
@@ -16,6 +17,7 @@ from . import cuda
 from .host import GpuHost
 from .kernels import DeviceKernels, product_types
 from .placement import Placement
+from .plan import GpuPlan
 
 
 class GpuGenerator:
@@ -29,6 +31,11 @@ class GpuGenerator:
         if stage == "frontend":
             self.halves = product_types(function)
 
+    def plan(self, node: Node, target: Target, knobs: Mapping[str, object]) -> GpuPlan | None:
+        kind = self.options.target
+        kernels = DeviceKernels(kind, self.architecture, target, lambda _: knobs, self.halves)
+        return kernels.by_node[node][1].plan if kernels.add(node) else None
+
     def generate(
         self, function: Function, target: Target, knobs: Knobs, progress: Progress
     ) -> Program:
@@ -36,7 +43,7 @@ class GpuGenerator:
         kernels = DeviceKernels(self.options.target, self.architecture, target, knobs, self.halves)
         placement = Placement(function, kernels.add)
         memory = plan_memory(function, reuse=self.options.mem_pattern)
-        host = GpuHost(function, memory, Steps(target, memory, knobs), kernels, placement)
+        host = GpuHost(function, memory, Steps(target, memory, {}), kernels, placement)
         program = build(host, progress)
         device = kernels.store(program.weights, progress) | {
             "architecture": self.architecture and f"sm_{self.architecture}",

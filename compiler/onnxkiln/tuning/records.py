@@ -1,0 +1,113 @@
+"""The records file: JSON Lines that are only ever appended to, so that files can be joined."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from onnxkiln_runtime.errors import Fail, InvalidArgument, NoSuchFile
+
+VERSION = 1
+_START = b'{"onnxkiln_records"'
+
+Setting = Mapping[str, Any]  # A value for each knob. An empty one means the defaults.
+
+
+@dataclass(frozen=True)
+class Hardware:
+    target: str
+    architecture: str  # What the code is built for, such as x86-64-v3 or sm_90.
+    name: str  # Of the processor or the GPU.
+    threads: int
+
+
+@dataclass(frozen=True)
+class Record:
+    kernel: str  # A digest of its text.
+    hardware: Hardware
+    size: int  # How many elements the kernel read and wrote, apart from constants.
+    knobs: Setting
+
+
+@dataclass(frozen=True)
+class Trial(Record):
+    """One measurement, taken in turns with the default's."""
+
+    seconds: float | None  # None if it failed.
+    default_seconds: float | None
+    features: Mapping[str, float]
+    error: str | None = None
+
+    @property
+    def speedup(self) -> float:
+        return self.default_seconds / self.seconds if self.seconds and self.default_seconds else 0
+
+
+@dataclass(frozen=True)
+class Choice(Record):
+    """What a compile should use. It replaces earlier choices for its kernel and size."""
+
+
+_KINDS: dict[str, type[Record]] = {"trial": Trial, "choice": Choice}
+
+
+@dataclass
+class Records:
+    trials: list[Trial] = field(default_factory=list)
+    choices: list[Choice] = field(default_factory=list)
+    unreadable: int = 0  # Lines that are cut, damaged or of a later version.
+
+
+def read_records(path: str | os.PathLike[str]) -> Records:
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise NoSuchFile(f"Cannot read the records {path}: {error.strerror}") from error
+    if _START not in content and not _START.startswith(content.strip()):
+        raise InvalidArgument(f"{path} is not a file of tuning records")
+    records = Records()
+    # Joining files puts a whole record on the same line as one that was cut.
+    for line in filter(bytes.strip, content.replace(_START, b"\n" + _START).splitlines()):
+        try:
+            record = _parse(json.loads(line))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            records.unreadable += 1
+            continue
+        if isinstance(record, Trial):
+            records.trials.append(record)
+        elif isinstance(record, Choice):
+            records.choices.append(record)
+    return records
+
+
+def _parse(line: dict[str, Any]) -> Record:
+    kind = _KINDS[line["kind"]]
+    values = {f.name: line[f.name] for f in fields(kind)}
+    values["hardware"] = Hardware(**{f.name: line["hardware"][f.name] for f in fields(Hardware)})
+    values["knobs"] = {k: tuple(v) if isinstance(v, list) else v for k, v in line["knobs"].items()}
+    record = kind(**values)
+    hash((record.kernel, record.hardware, *record.knobs.values()))  # They serve as keys.
+    numbers: list[object] = [record.size]
+    if isinstance(record, Trial):
+        numbers += [record.speedup, *record.features.values()]
+    sound = all(isinstance(x, int | float) and abs(x) < 2**63 for x in numbers)
+    if line["onnxkiln_records"] != VERSION or not sound or range(record.size).stop < 0:
+        raise ValueError(line)
+    return record
+
+
+def append_records(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
+    """Creates the file if need be. One write, so that runs can share it."""
+    names = {kind: name for name, kind in _KINDS.items()}
+    lines = [{"onnxkiln_records": VERSION, "kind": names[type(r)], **asdict(r)} for r in records]
+    text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+    try:
+        with open(path, "a+b", buffering=0) as file:
+            last = os.pread(file.fileno(), 1, max(file.tell() - 1, 0))
+            file.write((text if last in b"\n" else "\n" + text).encode())
+    except OSError as error:
+        raise Fail(f"Cannot write the records {path}: {error.strerror}") from error
