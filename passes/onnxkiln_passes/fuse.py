@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from .ir import composites, sizes
 from .ir import primitives as p
 from .ir.control import FUSED
+from .ir.dtypes import I16
 from .ir.graph import Block, Function, Node, Value
 from .ir.op import Composite, FormulaOp, is_literal
 
@@ -170,11 +171,19 @@ def _joins(node: Node, group: _Group, follows_anchor: bool) -> bool:
     steps = [step for path in paths for step in path]
     if len(group.nodes) >= MAX_NODES or len(paths) > 1 or any(map(is_anchor, steps)):
         return False
+    if follows_anchor and node.result.dtype.itemsize == 1 and _widens_bytes(group):
+        return False
     if follows_anchor:
         return (
             not repeated and all(map(_permutes, steps)) and not (is_anchor(node) and group.anchors)
         )
     return not repeated
+
+
+def _widens_bytes(group: _Group) -> bool:
+    """Whether a group only turns bytes into an integer product's operand. Its reader does that."""
+    plain = all(node.attrs.get("fn") in ("cast", "sub") for node in group.nodes)
+    return plain and all(node.result.dtype is I16 for node in group.nodes)
 
 
 def _move_into_readers(group: _Group, homes: dict[Node, list[_Group]]) -> bool:
@@ -193,6 +202,8 @@ def _takes(reader: _Group, group: _Group, shared: bool) -> bool:
     paths, repeated = reader.reads(group.root.result)
     if len(reader.nodes) + len(group.nodes) * len(paths) > MAX_NODES:
         return False
+    if _widens_bytes(group):
+        return True
     if all(map(_moves, group.nodes)):
         # A gather is too slow to repeat, and a guard is slow unless it is tested once a row.
         plain = not any(n.op in (p.gather, p.concat, p.pad) for n in group.nodes)

@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxkiln_passes.ir import composites, sizes
 from onnxkiln_passes.ir.dtypes import F32, I64
-from onnxkiln_passes.ir.expr import Buffer, Expr, Load, apply, const, reduce
+from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, apply, const, reduce
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 
@@ -22,12 +22,13 @@ from ..emitter import Emitter
 from ..lanes import guess
 from ..plan import THREADS, Plan, Stage, scratch
 from ..raw import raw
+from .loops import materialize
 from .products import addressable
 from .tile import Operands, Rows, Tile
 from .transposition import copy_across
 
 _LOWEST = float(np.finfo(np.float32).min)  # Not -inf, which a masked score could not be taken from.
-_FEW_QUERIES = 3
+_FEW_QUERIES, _MANY_QUERIES = 3, 256
 
 
 def attention(plan: Plan) -> bool:
@@ -45,8 +46,13 @@ def attention(plan: Plan) -> bool:
 class _Attention:
     def __init__(self, plan: Plan, node: Node) -> None:
         self.plan, self.attrs = plan, node.attrs
-        self.q, k, v, *self.masks = plan.kernel.operands(node)
-        self.k, self.v = addressable(plan, k), addressable(plan, v)
+        q, k, v, *self.masks = plan.kernel.operands(node)
+        self.q = Formula(F32, q.shape, lambda index: q[index] * node.attrs["scale"])
+        # Keys and values that many blocks of queries read are worth laying side by side first.
+        self.copies = plan.knob(
+            "copy_keys", sizes.at_most(_MANY_QUERIES, self.q.shape[-2]), (False, True)
+        )
+        self.k, self.v = ((materialize if self.copies else addressable)(plan, x) for x in (k, v))
         *self.heads, self.queries, self.size = node.result.shape
         self.keys, self.depth = k.shape[-2:]
         self.tile = tile = Tile.choose(plan, F32, 2 * plan.target.lanes())
@@ -97,9 +103,7 @@ class _Attention:
 
     def _score(self, dot: Expr, index: Shape) -> Expr:
         bias, keep, fill = (mask[index] for mask in self.masks)
-        return composites.attention_score(
-            dot, bias, keep, fill, self.attrs["scale"], self.attrs["softcap"]
-        )
+        return composites.attention_score(dot, bias, keep, fill, 1.0, self.attrs["softcap"])
 
     def _normalized(self, value: Expr, total: Expr) -> Expr:
         defined = total > 0 if self.attrs["nan_to_zero"] else const(self.keys, I64) > 0
@@ -172,7 +176,9 @@ class _Attention:
 
             def start_key(key: Size) -> Callable[[Shape], Expr]:
                 """Keys and values are often far apart, where no hardware prefetcher follows."""
-                for source, ahead in ((self.k, 2 * tile.rows), (self.v, 0)):
+                for source, ahead in ((self.k, 2 * tile.rows), (self.v, 0))[
+                    : 0 if self.copies else 2
+                ]:
                     for d in range(0, min(guess(source.shape[-1]), 256), 16):
                         load = source[(*head, start + key + ahead, d)]
                         assert isinstance(load, Load)

@@ -8,7 +8,7 @@ from onnxkiln_passes.ir import primitives, sizes
 from onnxkiln_passes.ir.dtypes import U8
 from onnxkiln_passes.ir.expr import Expr, Formula, Load, Lookup, const, grid
 from onnxkiln_passes.ir.graph import Node, Value
-from onnxkiln_passes.ir.sizes import Quotient, Shape, Size
+from onnxkiln_passes.ir.sizes import Counter, Quotient, Shape, Size
 from onnxkiln_passes.ir.term import free_symbols, walk
 
 from ..emitter import Emitter
@@ -52,11 +52,13 @@ def conv(plan: Plan) -> bool:
 def has_light_epilogue(kernel: Kernel, anchor: Node, until: Value) -> bool:
     total = scratch("sum", anchor.result.dtype, 1)[0]
     index, value = kernel.follow(anchor, grid(anchor.result.shape), total, until)
-    return guess(cost(value)) <= _INLINED_COST and not _divides(sizes.ravel(index, until.shape))
+    return guess(cost(value)) <= _INLINED_COST and _is_linear(sizes.ravel(index, until.shape))
 
 
-def _divides(address: Size) -> bool:
-    return any(isinstance(term, Quotient) for term in walk(address))
+def _is_linear(address: Size) -> bool:
+    """Whether loops step through `address` with no division or lookup."""
+    costly = (term for term in walk(address) if isinstance(term, Quotient | Lookup))
+    return not any(isinstance(symbol, Counter) for term in costly for symbol in term.free)
 
 
 def has_dense_rows(source: Formula) -> bool:
@@ -93,7 +95,7 @@ class Multiplier:
                 return element
 
             start = load((0,) * len(product.depth))
-            if not _divides(start.address):
+            if _is_linear(start.address):
                 return load
             base = e.sealed(start.address) - start.address
             return lambda k: start.buffer[base + load(k).address]
@@ -127,12 +129,9 @@ class Multiplier:
             if self.fetches_rows:
                 for j in range(0, tile.width, _LINE // tile.dtype.itemsize):
                     place, value = finish(row, j, panel * tile.width + j, const(0, tile.dtype))
-                    e.prefetch(place.buffer, place.address, near=True, write=True)
-                    for load in loads_in(value):
-                        if load.free & free_symbols(row) and not any(
-                            isinstance(t, Lookup) for t in walk(load)
-                        ):
-                            e.prefetch(load.buffer, load.address, near=True)
+                    for load in (place, *loads_in(value)):
+                        if load.free & free_symbols(row) and _is_linear(load.address):
+                            e.prefetch(load.buffer, load.address, near=True, write=load is place)
             return left(row)
 
         def sweep(right: Callable[[Shape, Size], Expr], count: Size, counts: Size) -> None:
@@ -209,10 +208,9 @@ def _add_stage(plan: Plan, product: Product) -> None:
             )
 
             def copy(k: Size) -> None:
-                value = tile.read(
-                    e, k, lambda c: product.left[product.window(share.batch, row, (*taps, c))]
-                )
-                e.store(block[i, sizes.ravel((*taps, k), product.depth)], value)
+                c = tile.elements_of(k)
+                value = product.left[product.window(share.batch, row, (*taps, c))]
+                e.store(block[i, sizes.ravel((*taps, k), product.depth)], tile.joined(e, value, c))
 
             e.vectors(product.depth[-1], [tile.lanes], copy)
         return lambda i: lambda k: block[i, sizes.ravel(k, product.depth)]

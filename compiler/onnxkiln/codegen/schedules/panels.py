@@ -12,6 +12,7 @@ from onnxkiln_passes.ir.dtypes import I8, I16, I32, Array
 from onnxkiln_passes.ir.expr import (
     Apply,
     Buffer,
+    Const,
     Expr,
     Formula,
     Load,
@@ -98,13 +99,30 @@ def arrange_panels(array: Array, view: tuple[int, ...], width: int, run: int, dt
     return np.ascontiguousarray(split.transpose(0, 4, 5, 1, 2, 6, 3), dtype)
 
 
-def _is_int8(value: Expr) -> bool:
+def _span(value: Expr) -> tuple[float, float]:
+    """Bounds on an integer, from the types that it is made of."""
+    low, high = limits = value.dtype.limits
     match value:
+        case Const():
+            low = high = value.array.item()
         case When(_, inside, outside):
-            return _is_int8(inside) and _is_int8(outside)
+            low, high = (
+                pick(*ends) for pick, ends in zip((min, max), zip(_span(inside), _span(outside)))
+            )
         case Apply("cast", _, (source,)):
-            return source.dtype is I8
-    return False
+            low, high = _span(source)
+        case Apply("sub", _, (a, b)):
+            low, high = (x - y for x, y in zip(_span(a), reversed(_span(b))))
+    return (low, high) if limits[0] <= low <= high <= limits[1] else limits
+
+
+def magnitude(value: Expr) -> float:
+    return max(map(abs, _span(value)))
+
+
+def _is_int8(value: Expr) -> bool:
+    low, high = _span(value)
+    return low >= -128 and high <= 127
 
 
 def _copied(plan: Plan, formula: Formula, layout: Layout, tile: Tile, shape: Shape) -> Buffer:

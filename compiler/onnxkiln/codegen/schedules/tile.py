@@ -84,13 +84,16 @@ class Tile:
         """With few rows, reading the right operand takes longer than multiplying."""
         return sizes.maximum(rows, 4) * depth * sizes.ceil_divide(columns, 2 * self.lanes)
 
-    def read(self, e: Emitter, step: Size, element: Callable[[Size], Expr]) -> Expr:
-        """The elements of the left operand that a vector of steps covers."""
-        if not self.pairs:
-            return element(step)
-        lane = lane_of(step)
-        first, width = (step - lane.size, lane.width) if lane else (step, 1)
-        return e.reinterpret(element(2 * first + lanes_in(2 * width)), 2 * width, self.dtype)
+    def elements_of(self, steps: Size) -> Size:
+        """Where along its depth the left operand holds a vector of steps."""
+        lane = lane_of(steps)
+        first, width = (steps - lane.size, lane.width) if lane else (steps, 1)
+        return 2 * first + lanes_in(2 * width) if self.pairs else steps
+
+    def joined(self, e: Emitter, value: Expr, elements: Size) -> Expr:
+        """The value at such `elements`, with one lane for each step."""
+        lane = lane_of(elements)
+        return e.reinterpret(value, lane.width, self.dtype) if lane and self.pairs else value
 
     def each_column(
         self,
@@ -214,7 +217,7 @@ class Tile:
             e.store(sums[chain, i, column], const(0, self.dtype))
         for steps in self.steps(e, operands.depth):
             for n, k in enumerate(steps):
-                if operands.prefetch and n % 2 == 0:
+                if operands.prefetch and n % 2 == 0 and height > 1:
                     operands.prefetch(number, sizes.ravel(k, operands.depth))
                 rights = [e.let(operands.right(k, column)) for column in self.columns()]
                 for i in range(height):

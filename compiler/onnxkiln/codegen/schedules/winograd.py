@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 
 from onnxkiln_passes.ir import primitives, sizes
-from onnxkiln_passes.ir.dtypes import F32, Array
+from onnxkiln_passes.ir.dtypes import F32, I16, Array, DType
 from onnxkiln_passes.ir.evaluate import static
 from onnxkiln_passes.ir.expr import Expr, Formula, const, grid, when, within
 from onnxkiln_passes.ir.graph import Node
@@ -21,7 +21,7 @@ from ..lanes import cost, guess, lane_of, lanes_in
 from ..plan import Plan, Stage, scratch
 from .gemm import has_dense_rows
 from .loops import materialize
-from .panels import arrange_panels
+from .panels import arrange_panels, magnitude
 from .products import sole_anchor
 from .split import Split, next_panel
 from .tile import Operands, Rows, Tile
@@ -34,27 +34,45 @@ _REREAD_COST = 10  # An input whose formula costs more is computed once, by an e
 
 def winograd(plan: Plan) -> bool:
     node = sole_anchor(plan, primitives.conv)
-    if not node or node.result.dtype is not F32 or node.attrs["groups"] != 1:
+    if not node or node.attrs["groups"] != 1 or not plan.kernel.is_constant(node.operands[1]):
         return False
-    if not plan.kernel.is_constant(node.operands[1]) or not (axes := choose_axes(plan, node)):
+    if not (node.result.dtype is F32 or _stays_exact(plan, node)):
+        return False
+    if not (axes := choose_axes(plan, node)):
         return False
     _Winograd(plan, node, axes).add_stage()
     return True
 
 
+def _stays_exact(plan: Plan, node: Node) -> bool:
+    """Whether the integers fit: the smallest patch only adds and doubles, a few times an axis."""
+    x, w = (magnitude(f.element(grid(f.shape))) for f in plan.kernel.operands(node))
+    *taps, channels, _ = static(node.operands[1].shape)
+    growth = 2 ** len(taps)
+    return (
+        node.operands[0].dtype is I16
+        and channels % 2 == 0
+        and max(x, w) * growth**2 < 2**15
+        and x * w * growth * math.prod(taps) * channels < 2**31
+    )
+
+
 def arrange_filters(w: Array, axes: Sequence[Axis], width: int) -> Array:
-    """`[*kernel, C, O]` as `[panels, points, pieces * C, width]`."""
+    """`[*kernel, C, O]` as `[panels, points, pieces * C, width]`. Integers are doubled each axis."""
+    dtype, run = w.dtype.str, 2 if w.dtype.kind == "i" else 1
     for position, axis in enumerate(axes):
         taps = axis.tap_table()
         w = np.moveaxis(w, position, 0)
         spread = np.zeros((axis.pieces, axis.points, len(w)), np.float64)
         for piece, tap in zip(*np.nonzero(taps < len(w))):
             spread[piece, :, taps[piece, tap]] = axis.rule.filter_matrix()[:, tap]
-        mixed = np.tensordot(spread.astype(np.float32), w, 1)
+        mixed = np.tensordot(run * spread.astype(np.float32), w, 1)
         # The points take the kernel axis's place, and the pieces go just before the channels.
         w = np.moveaxis(mixed, (1, 0), (position, -3))
     points, columns = math.prod(axis.points for axis in axes), w.shape[-1]
-    return arrange_panels(w, (1, points, w.size // points // columns, 1, columns), width, 1, "<f4")
+    return arrange_panels(
+        w, (1, points, w.size // points // columns, 1, columns), width, run, dtype
+    )
 
 
 @dataclass(frozen=True)
@@ -70,22 +88,27 @@ class _Winograd:
     def __init__(self, plan: Plan, node: Node, axes: Sequence[Axis]) -> None:
         self.plan, self.node, self.axes = plan, node, axes
         batch, *self.space, self.columns = node.result.shape
-        self.tile = Tile.choose(plan, F32, self.columns)
+        self.tile = Tile.choose(
+            plan, node.result.dtype, self.columns, pairs=node.result.dtype is not F32
+        )
+        dtype = self.tile.dtype
         self.points = math.prod(axis.points for axis in axes)
         (channels,) = static(node.operands[0].shape[-1:])
-        self.depth = channels * math.prod(axis.pieces for axis in axes)
+        self.depth = channels * math.prod(axis.pieces for axis in axes) // (1 + self.tile.pairs)
         self.grid = (batch, *(axis.patches(size) for axis, size in zip(axes, self.space)))
         self.across = sizes.ceil_divide(self.columns, self.tile.width)
         shape = (self.across * self.points, self.depth, self.tile.width)
         plan.replaced.add((node, 1))
         self.filters = plan.pack(
-            node.operands[1], F32, shape, arrange_filters, tuple(axes), self.tile.width
+            node.operands[1], dtype, shape, arrange_filters, tuple(axes), self.tile.width
         )
         self.input = self._input()
         self.weight_bytes = 4 * guess(sizes.product(shape))
         self.block = self.tile.rows * self._tiles_a_block()
-        self.patches = scratch("patches", F32, self.points, self.block * self.depth + _SKEW)
-        self.products = scratch("products", F32, self.points, self.block * self.tile.width + _SKEW)
+        self.patches = scratch("patches", dtype, self.points, self.block * self.depth + _SKEW)
+        self.products = scratch(
+            "products", dtype, self.points, self.block * self.tile.width + _SKEW
+        )
 
     def _tiles_a_block(self) -> int:
         cache, tile_bytes = (
@@ -141,7 +164,7 @@ class _Winograd:
                     self._transform_output(e, row, self._corner(e, first + row), panel)
 
         cycles = self.points * tile.cycles(count, self.depth + 8, self.columns)
-        flops = 2 * self.points * count * self.depth * self.columns
+        flops = (4 if tile.pairs else 2) * self.points * count * self.depth * self.columns
         self.plan.stages.append(
             Stage(split.tasks, cycles, body, [self.patches, self.products], flops)
         )
@@ -153,7 +176,7 @@ class _Winograd:
 
     def _transform_input(self, e: Emitter, row: Size, corner: Shape) -> None:
         source, rules = self.input.values, [axis.rule for axis in self.axes]
-        channels, space = source.shape[-1], source.shape[1:-1]
+        channels, space = source.shape[-1] // (1 + self.tile.pairs), source.shape[1:-1]
         with e.loops(self.input.pieces) as piece:
             start = row * self.depth + sizes.ravel(piece, self.input.pieces) * channels
 
@@ -164,20 +187,22 @@ class _Winograd:
                 ]
 
             def transform(guarded: bool) -> None:
-                def channel(c: Size) -> None:
+                def channel(step: Size) -> None:
+                    c = self.tile.elements_of(step)
+
                     def load(point: Shape) -> Expr:
                         value = source[(corner[0], *place(point), c)]
                         return (
-                            when(within(place(point), space), value, const(0, F32))
+                            when(within(place(point), space), value, const(0, source.dtype))
                             if guarded
                             else value
                         )
 
                     def store(point: Shape, value: Expr) -> None:
                         plane = sizes.ravel(point, [rule.points for rule in rules])
-                        e.store(self.patches[plane, start + c], value)
+                        e.store(self.patches[plane, start + step], self.tile.joined(e, value, c))
 
-                    _separably(e, rules, ToomCook.transform_input, c, load, store)
+                    _separably(e, rules, ToomCook.transform_input, source.dtype, c, load, store)
 
                 e.vectors(channels, [self.tile.lanes], channel)
 
@@ -214,9 +239,10 @@ class _Winograd:
                 place = [i + k * axis.dilation for axis, i, k in zip(self.axes, corner[1:], offset)]
                 margins = [size - 1 - i for size, i in zip(self.space, place)]
                 index = (corner[0], *place, column)
+                value = value >> len(rules) if self.tile.pairs else value
                 e.choose(margins, lambda: e.store(*self.plan.kernel.finish(index, value)))
 
-            _separably(e, rules, ToomCook.transform_output, column, load, store)
+            _separably(e, rules, ToomCook.transform_output, self.tile.dtype, column, load, store)
 
         self.tile.each_column(e, panel, self.columns, lambda one: channel(*one[0]), unrolled=False)
 
@@ -225,6 +251,7 @@ def _separably(
     e: Emitter,
     rules: Sequence[ToomCook],
     transform: Callable[[ToomCook, Sequence[Expr]], list[Expr]],
+    dtype: DType,
     channel: Size,
     load: Callable[[Shape], Expr],
     store: Callable[[Shape, Expr], None],
@@ -234,7 +261,7 @@ def _separably(
     width = lane.width if lane else 1
     extents = [rule.points for rule in rules]
     for axis, rule in enumerate(rules):
-        between = e.local(F32, *extents, width)
+        between = e.local(dtype, *extents, width)
         with e.loops(primitives.put(extents, axis, 1)) as others:
             line = [e.let(load(primitives.put(others, axis, k))) for k in range(rule.points)]
             results = list(map(e.let, transform(rule, line)))

@@ -73,14 +73,14 @@ def _options(length: int, stride: int, dilation: int) -> Iterator[Axis]:
 def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
     *lengths, channels, columns = static(node.operands[1].shape)
     batch, *space, _ = node.result.shape
-    lanes = plan.target.lanes()
+    lanes, exact = plan.target.lanes(), not node.result.dtype.is_float
     typical = round(_TYPICAL_POSITIONS ** (1 / max(1, sum(size != 1 for size in space))))
     extents = [size if isinstance(size, int) else typical for size in space]
     images = batch if isinstance(batch, int) else 1
 
-    def product_cycles(rows: int, depth: int) -> float:
-        arithmetic = rows * depth * math.ceil(columns / lanes) / 2
-        memory = 4 * depth * columns / _BYTES_A_CYCLE
+    def product_cycles(rows: int, depth: int, itemsize: int = 2 if exact else 4) -> float:
+        arithmetic = rows * depth * math.ceil(columns / lanes) / (3 if exact else 2)
+        memory = itemsize * depth * columns / _BYTES_A_CYCLE
         return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
 
     def cycles(axes: Sequence[Axis]) -> float:
@@ -96,7 +96,11 @@ def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
 
     every = product(*map(_options, lengths, node.attrs["strides"], node.attrs["dilations"]))
     fitting = [axes for axes in every if 1 < math.prod(a.points for a in axes) <= _MOST_POINTS]
-    direct = product_cycles(images * math.prod(extents), math.prod(lengths) * channels)
+    direct = product_cycles(
+        images * math.prod(extents), math.prod(lengths) * channels, 1 if exact else 4
+    )
+    if exact:  # Only the smallest patch needs no fractions but halves.
+        fitting = [axes for axes in fitting if all((a.points, a.pieces) == (4, 1) for a in axes)]
     ranked = {_label(a): a for a in sorted(fitting, key=cycles)[:4] if cycles(a) < 1.5 * direct}
     if not ranked or channels * math.prod(node.attrs["strides"]) < lanes:
         return None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from onnxkiln_passes.ir import control, ops
+from onnxkiln_passes.ir import control, ops, sizes
 from onnxkiln_passes.ir.dtypes import I64
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
@@ -20,20 +20,31 @@ from .slicing import reverse_sequence
 # Gives the next states, the hidden one first, from a step's projected input and the last states.
 Cell: TypeAlias = Callable[..., Sequence[Value]]
 
+_CACHED_WEIGHTS = 100_000  # A core keeps this many near. More are better split over the cores.
+
 # Each function, and how many of alpha and beta it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], int]] = {
-    "affine": (lambda x, alpha=1.0, beta=0.0: x * alpha + beta, 2),
+    "affine": (arithmetic.affine, 2),
     "elu": (arithmetic.elu, 1),
     "hardsigmoid": (arithmetic.hard_sigmoid, 2),
     "leakyrelu": (arithmetic.leaky_relu, 1),
     "relu": (arithmetic.relu, 0),
-    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: ops.tanh(x * beta) * alpha, 2),
+    "scaledtanh": (arithmetic.scaled_tanh, 2),
     "sigmoid": (ops.sigmoid, 0),
     "softplus": (arithmetic.softplus, 0),
     "softsign": (arithmetic.softsign, 0),
     "tanh": (ops.tanh, 0),
     "thresholdedrelu": (arithmetic.thresholded_relu, 1),
 }
+
+
+def _directions(x: Value, ways: range) -> Value:
+    return ops.narrow(x, 0, ways.start, len(ways))
+
+
+def _rows(x: Value, ways: range) -> Value:
+    """A vector for each direction, as [directions, 1, size]."""
+    return ops.unsqueeze(_directions(x, ways), [1])
 
 
 class _Layer:
@@ -79,6 +90,10 @@ class _Layer:
             given = {key: left.pop(0) for key, left in list(numbers.items())[:takes] if left}
             functions.append(partial(function, **given))
         self.activations = [functions[k * len(usual) :][: len(usual)] for k in range(count)]
+        # Small directions with one cell share a loop, in which each can have a core of its own.
+        cells = {tuple((f.func, *f.keywords.items()) for f in cell) for cell in self.activations}
+        shared = len(cells) == 1 and sizes.at_most(self.width * self.hidden, _CACHED_WEIGHTS)
+        self.loops = [range(count)] if shared else [range(k, k + 1) for k in range(count)]
 
     def _time_major(self, x: Value) -> Value:
         return ops.move_axis(ops.widen(x), self.layout, 0)
@@ -89,18 +104,19 @@ class _Layer:
     def clipped(self, x: Value) -> Value:
         return x if self.clip is None else arithmetic.clamp(x, -self.clip, self.clip)
 
-    def weights(self, way: int) -> tuple[Value, Value, Value]:
+    def weights(self, ways: range) -> tuple[Value, Value, Value]:
         """R transposed, the input's bias and the state's bias."""
-        biases = (ops.narrow(element(self.b, way), 0, k * self.width, self.width) for k in (0, 1))
-        return ops.swap_last(element(self.r, way)), next(biases), next(biases)
+        both = _rows(self.b, ways)
+        biases = (ops.narrow(both, -1, k * self.width, self.width) for k in (0, 1))
+        return ops.swap_last(_directions(self.r, ways)), next(biases), next(biases)
 
     def run(
         self,
         node: Site,
         initial: Sequence[Value | None],
-        build: Callable[[int], tuple[Value, Cell]],
+        build: Callable[[range], tuple[Value, Cell]],
     ) -> tuple[Value | None, ...]:
-        """`build(way)` gives the bias of the projection, and the cell, of one direction."""
+        """`build(ways)` gives the bias of the projection, and the cell, of some directions."""
         shape = [len(self.backward), self.x.shape[1], self.hidden]
         states = [
             ops.full(shape, 0, self.x.dtype)
@@ -109,14 +125,14 @@ class _Layer:
             for state in initial
         ]
         runs = [
-            self._run_one(
-                way, [element(state, way) for state in states], *build(way), node.wants(0)
+            self._run_loop(
+                ways, [_directions(x, ways) for x in states], *build(ways), node.wants(0)
             )
-            for way in range(len(self.backward))
+            for ways in self.loops
         ]
 
         def joined(parts: Sequence[Value], axis: int) -> Value:
-            whole = ops.concat([ops.unsqueeze(part, [axis]) for part in parts], axis)
+            whole = ops.concat(parts, axis)
             whole = ops.move_axis(whole, -2, 0) if self.layout else whole
             return arithmetic.like(whole, self.input)
 
@@ -124,22 +140,26 @@ class _Layer:
         history = joined(columns[-1], 1) if node.wants(0) else None
         return history, *(joined(parts, 0) for parts in columns[: len(states)])
 
-    def _run_one(
-        self, way: int, states: Sequence[Value], bias: Value, cell: Cell, keep: bool
+    def _ordered(self, series: Value, way: int) -> Value:
+        if not self.backward[way]:
+            return series
+        return flip(series, 0) if self.lengths is None else reverse_sequence(series, self.lengths)
+
+    def _run_loop(
+        self, ways: range, states: Sequence[Value], bias: Value, cell: Cell, keep: bool
     ) -> list[Value]:
-        """The last states, then every hidden state if `keep`."""
-        x, steps, backward = self.x, self.x.shape[0], self.backward[way]
+        """The last states, [directions, batch, size], then every hidden state if `keep`."""
+        steps = self.x.shape[0]
         lengths = None if self.lengths is None else along(self.lengths, 0, 2)
-
-        def ordered(series: Value) -> Value:
-            if not backward:
-                return series
-            return flip(series, 0) if lengths is None else reverse_sequence(series, self.lengths)
-
-        projected = ordered(ops.matmul(x, ops.swap_last(element(self.w, way))) + bias)
+        projected = [
+            self._ordered(
+                ops.matmul(self.x, ops.swap_last(element(self.w, way))) + element(bias, k), way
+            )
+            for k, way in enumerate(ways)
+        ]
 
         def step(time: Size, *before: Value) -> control.Iteration:
-            after = cell(element(projected, time), *before)
+            after = cell(ops.concat([ops.narrow(x, 0, time, 1) for x in projected], 0), *before)
             hidden = after[0]
             if lengths is not None:
                 live = ops.from_size(time) < lengths
@@ -155,7 +175,13 @@ class _Layer:
         last = [
             y if lengths is None else ops.where(lengths > 0, y, 0) for y in results[: len(states)]
         ]
-        return [*last, *map(ordered, results[len(states) :])]
+        if keep:
+            parts = [
+                self._ordered(element(ops.move_axis(results[-1], 1, 0), k), way)
+                for k, way in enumerate(ways)
+            ]
+            last.append(ops.concat([ops.unsqueeze(part, [1]) for part in parts], 1))
+        return last
 
 
 @converts("RNN")
@@ -172,8 +198,11 @@ def rnn(
 ) -> tuple[Value | None, ...]:
     layer = _Layer(x, w, r, b, lengths, ["Tanh"], **attrs)
 
-    def build(way: int) -> tuple[Value, Cell]:
-        (recurrence, input_bias, state_bias), (f,) = layer.weights(way), layer.activations[way]
+    def build(ways: range) -> tuple[Value, Cell]:
+        (recurrence, input_bias, state_bias), (f,) = (
+            layer.weights(ways),
+            layer.activations[ways.start],
+        )
         cell = lambda projected, h: [f(layer.clipped(ops.matmul(h, recurrence) + projected))]
         return input_bias + state_bias, cell
 
@@ -196,8 +225,11 @@ def gru(
     layer = _Layer(x, w, r, b, lengths, ["Sigmoid", "Tanh"], **attrs)
     gate = layer.gate
 
-    def build(way: int) -> tuple[Value, Cell]:
-        (recurrence, input_bias, state_bias), (f, g) = layer.weights(way), layer.activations[way]
+    def build(ways: range) -> tuple[Value, Cell]:
+        (recurrence, input_bias, state_bias), (f, g) = (
+            layer.weights(ways),
+            layer.activations[ways.start],
+        )
         first = recurrence if linear_before_reset else gate(recurrence, 0, 2)
         second = None if linear_before_reset else gate(recurrence, 2)
 
@@ -231,12 +263,12 @@ def lstm(
 ) -> tuple[Value | None, ...]:
     layer = _Layer(x, w, r, b, lengths, ["Sigmoid", "Tanh", "Tanh"], **attrs)
 
-    def build(way: int) -> tuple[Value, Cell]:
+    def build(ways: range) -> tuple[Value, Cell]:
         (recurrence, input_bias, state_bias), (f, g, squash) = (
-            layer.weights(way),
-            layer.activations[way],
+            layer.weights(ways),
+            layer.activations[ways.start],
         )
-        peeks = None if peepholes is None else element(ops.widen(peepholes), way)
+        peeks = None if peepholes is None else _rows(ops.widen(peepholes), ways)
 
         def cell(projected: Value, h: Value, c: Value) -> list[Value]:
             gates = ops.matmul(h, recurrence) + projected
