@@ -7,14 +7,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from onnxkiln_passes.ir.dtypes import F32, I32, U32
+from onnxkiln_passes.ir.dtypes import F32, F64, I32, U32, U64
 from onnxkiln_passes.ir.expr import Expr, apply, const
 
-from .raw import multiply_add
+from .raw import Patched, multiply_add
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 _ROUNDER = 1.5 * 2**23 + 127  # Adding it leaves an integer, biased as an exponent, in the low bits.
+_WIDE_ROUNDER = 1.5 * 2**52
+_PI_HIGH, _PI_LOW = 3.1415926534682512, 1.2154201013012384e-10  # The first has 32 bits.
+_SINE = (1, -0.166666595, 0.00833306572, -0.000198095618, 2.60568457e-6)
 _EXPM1 = (0.499999934, 0.166665205, 0.0416683899, 0.00836873581, 0.00138145599)
 _EXP2 = (1, 0.693146978, 0.240222421, 0.0555073375, 0.00967151297, 0.00132647274)
 _EXP2_ODD, _EXP2_EVEN = 8.67784114, 25.0391134
@@ -32,7 +36,7 @@ _ERF_IS_ONE = 3.92
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    result = const(coefficients[-1], F32)
+    result = const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + coefficient
     return result
@@ -55,7 +59,10 @@ def _power_of_two(biased: Expr) -> Expr:
 
 
 def exp(x: Expr) -> Expr:
-    biased, fraction = _split_exp(_clamp(x, -104, 89))
+    return _scaled(*_split_exp(_clamp(x, -104, 89)))
+
+
+def _scaled(biased: Expr, fraction: Expr) -> Expr:
     # Two factors reach the subnormal and the largest results. Only the low nine bits count.
     doubled = biased + 127
     first = doubled >> 1
@@ -97,20 +104,72 @@ def erf(x: Expr) -> Expr:
     return x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
 
 
-def log(x: Expr) -> Expr:
+def expm1(x: Expr) -> Expr:
+    biased, fraction = _split_exp(_clamp(x, -20, 89))
+    half = _power_of_two(biased - 1)  # Twice this may be too large for a float32.
+    return (fraction * half + (half - 0.5)) * 2
+
+
+def _split_log(x: Expr) -> tuple[Expr, Expr]:
+    """`n` and a small `f`, such that `x == 2**n * (1 + f)`. `n` holds the special cases."""
     subnormal = x < 2.0**-126
     root_half = const(math.sqrt(0.5), F32).bitcast(I32)
     bits = apply("select", subnormal, x * 2.0**23, x).bitcast(I32) - root_half
     n = (bits >> 23).astype(F32) - apply("select", subnormal, const(23, F32), 0)
-    f = ((bits & 0x7FFFFF) + root_half).bitcast(F32) - 1
+    not_positive = apply("select", apply("equal", x, 0), const(-math.inf, F32), math.nan)
+    n = apply("select", x > 0, apply("select", x < math.inf, n, x), not_positive)
+    return n, ((bits & 0x7FFFFF) + root_half).bitcast(F32) - 1
+
+
+def log(x: Expr) -> Expr:
+    n, f = _split_log(x)
     s = f / (f + 2)
     # log(1 + f) is 2 * atanh(s), and 2 * s is f - s * f.
     series = (s * s) * _polynomial(s * s, (2 / 3, 2 / 5, 2 / 7, 2 / 9))
-    finite = n * _LN2_HIGH + (n * _LN2_LOW + (s * (series - f) + f))
-    special = apply("select", apply("equal", x, 0), -math.inf, apply("select", x < 0, math.nan, x))
-    return apply("select", (x > 0) & (x < math.inf), finite, special)
+    return n * math.log(2) + (s * (series - f) + f)
 
 
-APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
-    function.__name__: function for function in (exp, sigmoid, tanh, erf, log)
+def log1p(x: Expr) -> Expr:
+    rounded = 1 + x
+    lost = (x - (rounded - 1)) / rounded  # NaN where the logarithm is not finite.
+    return log(rounded) + apply("select", apply("isnan", lost), 0, lost)
+
+
+def _power(x: Expr, y: Expr) -> Expr:
+    """The exponent is found in float64, because its error is multiplied by its size."""
+    n, f = (part.astype(F64) for part in _split_log(abs(x)))
+    s = f / (f + 2)
+    logarithm = s * _polynomial(s * s, [2 / math.log(2) / k for k in range(1, 12, 2)]) + n
+    exponent = _clamp(y.astype(F64) * logarithm, -152, 129)
+    whole = (exponent + _WIDE_ROUNDER) - _WIDE_ROUNDER
+    r = (exponent - whole).astype(F32) * math.log(2)
+    biased = (whole.astype(F32) + _ROUNDER).bitcast(U32)
+    size = _scaled(biased, (r * r) * _polynomial(r, _EXPM1) + r)
+
+    def is_whole(number: Expr) -> Expr:
+        return apply("equal", apply("floor", number), number)
+
+    odd = apply("select", is_whole(y) & ~is_whole(y * 0.5), const(1 << 31, U32), 0)
+    signed = (size.bitcast(U32) | (x.bitcast(U32) & odd)).bitcast(F32)
+    real = apply("select", (x < 0) & (x > -math.inf) & ~is_whole(y), math.nan, signed)
+    base = apply("select", apply("equal", abs(y), math.inf), abs(x), x)
+    return apply("select", apply("equal", y, 0) | apply("equal", base, 1), 1, real)
+
+
+def _wave(name: str, phase: float, x: Expr) -> Expr:
+    """`sin(x + phase * pi)`. Whole half turns are taken away in float64, where that is exact."""
+    wide = x.astype(F64)
+    turns = wide * (1 / math.pi)
+    biased = (turns + phase if phase else turns) + _WIDE_ROUNDER
+    n = biased - _WIDE_ROUNDER - phase
+    left = n * -_PI_LOW + (n * -_PI_HIGH + wide)
+    r = (left.bitcast(U64) ^ (biased.bitcast(U64) << 63)).bitcast(F64).astype(F32)
+    return Patched(name, F32, (abs(x) > 2.0**21, r * _polynomial(r * r, _SINE), x))
+
+
+APPROXIMATIONS: dict[str, Callable[..., Expr]] = {
+    **{f.__name__: f for f in (exp, expm1, sigmoid, tanh, erf, log, log1p)},
+    "pow": _power,
+    "sin": partial(_wave, "sin", 0),
+    "cos": partial(_wave, "cos", 0.5),
 }

@@ -20,8 +20,8 @@ from onnxkiln_passes.ir.sizes import Counter, Extreme, Poly, Quotient, Size, Sym
 from onnxkiln_passes.ir.term import Term, substitute, walk
 
 from . import lowering, reductions, tir
-from .lanes import Lane, Register, lane_of, lanes_in
-from .raw import Raw
+from .lanes import SHUFFLED_STRIDES, Lane, Register, lane_of, lanes_in
+from .raw import Patched, Raw
 from .target import Target
 from .tir import Tir
 
@@ -123,7 +123,8 @@ class Emitter:
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
-        with self.function.if_(self.lower(self.let(condition))), self.scope():
+        """A vector of conditions holds if any of them does."""
+        with self.function.if_(self._in_any_lane(self.lower(self.let(condition)))), self.scope():
             yield
 
     @contextmanager
@@ -259,14 +260,16 @@ class Emitter:
                 self._statement(term)
 
     def _fail_if(self, condition: Tir, status: int) -> None:
-        if (lanes := tir.lanes_of(condition)) > 1:
-            flags = self.function.bind(condition)
-            condition = reduce(tirx.Or, (tir.shuffle([flags], [k]) for k in range(lanes)))
-        with self.function.if_(condition):
+        with self.function.if_(self._in_any_lane(condition)):
             self.function.emit(
                 tirx.BufferStore(self.record, tir.integer(status), [tir.integer(-3)])
             )
             self.function.fail()
+
+    def _in_any_lane(self, condition: Tir) -> Tir:
+        if tir.lanes_of(condition) == 1:
+            return condition
+        return tir.intrinsic("bool", "llvm.vector.reduce.or", self.function.bind(condition))
 
     # Values
 
@@ -321,6 +324,8 @@ class Emitter:
                 return tir.shuffle([whole], [position])  # type: ignore[list-item]
             case Load():
                 return self._load(term)
+            case Patched():
+                return self.lower(reductions.patched(self, term))
             case Apply():
                 return self._apply(term)
             case Index(size):
@@ -412,11 +417,22 @@ class Emitter:
             return [tir.shuffle([vector], [k]) for k in range(lane.width)]
         return [self.lower(substitute(address, {lane: k})) for k in range(lane.width)]
 
+    def _shuffled(self, array: Tir, first: Size, stride: int, lane: Lane) -> Tir:
+        """A strided vector, picked from contiguous ones that reach no further than it does."""
+        width, lowest = lane.width, min(0, stride * (lane.width - 1))
+        span = abs(stride) * (width - 1) + 1
+        starts = [lowest + min(k, span - width) for k in range(0, span, width)]
+        vectors = [tirx.BufferLoad(array, [self._position(first + s + lane.size)]) for s in starts]
+        held = [start + k for start in starts for k in range(width)]
+        return tir.shuffle(vectors, [held.index(stride * k) for k in range(width)])
+
     def _load(self, load: Load) -> Tir:
         address, array = load.address, self.arrays[load.buffer]
         lane = lane_of(address)
-        if not lane or sizes.stride_of(address, lane) == 1:
+        if not lane or (stride := sizes.stride_of(address, lane)) == 1:
             value = tirx.BufferLoad(array, [self._position(address)])
+        elif isinstance(stride, int) and stride in SHUFFLED_STRIDES:
+            value = self._shuffled(array, address - stride * lane.size, stride, lane)
         else:
             elements = [tirx.BufferLoad(array, [at]) for at in self._positions(address, lane)]
             value = tir.shuffle(elements, range(lane.width))

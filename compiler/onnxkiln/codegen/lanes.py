@@ -13,6 +13,9 @@ from onnxkiln_passes.ir.term import Term, free_symbols, substitute, walk
 # What the schedules take a size to be, to choose between plans, when only a run knows it.
 TYPICAL_SIZE = 64
 
+# A vector with one of these strides is read as contiguous vectors, and shuffled together.
+SHUFFLED_STRIDES = (-1, 2, 3, 4)
+
 
 class Lane(Counter):
     """The position within a vector."""

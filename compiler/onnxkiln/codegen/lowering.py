@@ -65,7 +65,7 @@ def expand(term: Apply) -> Expr | None:
     if isinstance(term, Raw):
         return None
     if dtype is F32 and name in APPROXIMATIONS:
-        return APPROXIMATIONS[name](x)
+        return APPROXIMATIONS[name](*term.operands)
     match name, y.dtype.kind:
         case "cast", _:
             return _expand_cast(x, dtype)

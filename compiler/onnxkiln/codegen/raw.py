@@ -14,7 +14,11 @@ class Raw(Apply):
     """
 
     def rebuild(self, *parts: object) -> Expr:
-        return Raw(*parts)
+        return type(self)(*parts)
+
+
+class Patched(Raw):
+    """Of `(rare, usual, x)`: `usual`, or where `rare` holds, the C library's function of `x`."""
 
 
 def raw(name: str, *operands: Expr, dtype: DType | None = None) -> Expr:

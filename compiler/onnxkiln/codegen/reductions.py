@@ -12,6 +12,7 @@ from onnxkiln_passes.ir.sizes import Counter, Size
 from onnxkiln_passes.ir.term import substitute, walk
 
 from .lanes import coalesce, cost, guess, is_dense, lane_of, lanes_in, loads_in
+from .raw import Patched, raw
 
 if TYPE_CHECKING:
     from .emitter import Emitter
@@ -56,6 +57,15 @@ def guarded(e: Emitter, term: When) -> Expr:
     varying = [margin for margin, rough in zip(term.margins, coarse) if lane_of(rough)]
     uniform = [rough for rough in coarse if not lane_of(rough)]
     e.choose(uniform, inside, lambda: store(term.outside))
+    return e.let(place)
+
+
+def patched(e: Emitter, term: Patched) -> Expr:
+    (rare, usual, x), lane = term.operands, lane_of(term)
+    place = e.local(term.dtype, lane.width if lane else 1)[lane.size if lane else 0]
+    e.store(place, usual)
+    with e.when(rare):
+        e.store(place, apply("select", rare, raw(term.name, x), usual))
     return e.let(place)
 
 
