@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from onnxkiln.cli import bench, compile, devices, export, inspect, profile, run, verify
+from onnxkiln.cli import bench, compile, devices, export, inspect, profile, run, tune, verify
 from onnxkiln.cli.groups import with_groups
 from onnxkiln.cli.output import printable
 from onnxkiln_runtime import OnnxKilnError, __version__
@@ -15,6 +15,9 @@ COMMANDS = (
     run.run,
     bench.bench,
     profile.profile,
+    tune.tune,
+    tune.tracker,
+    tune.worker,
     verify.verify,
     inspect.inspect,
     export.export,

@@ -1,0 +1,99 @@
+"""Races the tuned model against the untuned one, and keeps the winners that hold up inside it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .building import Builder
+from .jobs import Reply
+from .matching import variants
+from .measuring import Change
+from .processes import OutOfTime
+from .records import Setting
+from .tasks import WORTHWHILE, Case, Task
+
+Winners = Mapping[tuple[Task, Case], Setting]
+
+_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Outcome:
+    winners: Winners
+    runs: Sequence[Change]  # By set of inputs. Empty if there are no winners.
+    cases: Mapping[Case, Change]  # In the first run that has the case.
+
+
+class Referee:
+    def __init__(
+        self, builder: Builder, race: Callable[[Path], Reply], runs: int, one_setting: bool
+    ) -> None:
+        """`race` times an artifact against the untuned one. A GPU has `one_setting` a kernel."""
+        self.builder, self.race, self.runs, self.one_setting = builder, race, runs, one_setting
+
+    def confirm(self, tasks: Sequence[Task], deadline: float) -> Outcome | None:
+        """None if there was no time to decide."""
+        winners = {
+            (task, case): point.knobs
+            for task in tasks
+            for case in task.cases
+            if (point := task.best(self._together(task, case))[0]) is not task.space.default
+        }
+        faster, seconds = None, 0.0
+        for _ in range(_ROUNDS):
+            if not winners:
+                return faster or Outcome({}, [], {})
+            if (start := time.monotonic()) + seconds > deadline:
+                break
+            try:
+                outcome = self._measure(winners, deadline)
+            except OutOfTime:
+                break
+            seconds = time.monotonic() - start
+            slower = self._slower_runs(outcome)
+            faster = faster if slower else outcome
+            losers = {pair for pair in winners if not self._gains(outcome, *pair)} or {
+                (task, case)
+                for task, case in winners
+                if any(slower.intersection(other.runs) for other in self._together(task, case))
+            }
+            if not losers:
+                break
+            winners = {pair: knobs for pair, knobs in winners.items() if pair not in losers}
+        return faster
+
+    def _together(self, task: Task, case: Case) -> Sequence[Case]:
+        return task.cases if self.one_setting else [case]
+
+    def _gains(self, outcome: Outcome, task: Task, case: Case) -> bool:
+        changes = [outcome.cases[other] for other in self._together(task, case)]
+        return sum(c.before for c in changes) >= WORTHWHILE * sum(c.after for c in changes)
+
+    def _slower_runs(self, outcome: Outcome) -> set[int]:
+        changed = {run for _, case in outcome.winners for run in case.runs}
+        return {run for run in changed if outcome.runs[run].after >= outcome.runs[run].before}
+
+    def _measure(self, winners: Winners, deadline: float) -> Outcome:
+        tasks = list(dict.fromkeys(task for task, _ in winners))
+        settings = {
+            task.text: variants({c.call.size: winners.get((task, c), {}) for c in task.cases})
+            for task in tasks
+        }
+        nodes = [node for task in tasks for node in task.nodes]
+        built = self.builder.model(settings, nodes, deadline)
+        reply, steps_of = self.race(built.path), dict(zip(nodes, built.steps))
+        built.path.unlink()
+        cases = {}
+        for task, case in winners:
+            steps = [step for node in task.nodes for step in steps_of[node]]
+            before, after = (reply[f"steps.{case.runs[0]}.{model}"] for model in (0, 1))
+            cases[case] = Change.between(
+                before[:, task.steps].sum(axis=1), after[:, steps].sum(axis=1)
+            )
+        runs = [
+            Change.between(reply[f"runs.{r}.0"], reply[f"runs.{r}.1"]) for r in range(self.runs)
+        ]
+        return Outcome(winners, runs, cases)

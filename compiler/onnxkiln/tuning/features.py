@@ -1,0 +1,69 @@
+"""What the ranking model knows of a candidate. No knob is known here by name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from onnxkiln.codegen.plan import THREADS, Plan, byte_size
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.sizes import Size
+from onnxkiln_passes.ir.term import substitute
+
+Features = dict[str, float]
+
+
+def features(
+    plan: Plan, default: Plan, symbols: Sequence[int], cold_bytes: int, threads: int
+) -> Features:
+    """Amounts are logarithms. Most also come relative to the default, which spans kernels."""
+    own, usual = (_amounts(p, symbols, threads) for p in (plan, default))
+    target = plan.target
+    context = {
+        "cold bytes": cold_bytes,
+        "threads": threads,
+        "vector bytes": target.vector_bytes,
+        "registers": target.registers,
+        "cache bytes": target.cache_bytes,
+    }
+    found = {name: _log(amount) for name, amount in (own | context).items()}
+    found |= {f"{name} change": found[name] - _log(usual[name]) for name in own if name in usual}
+    found[f"schedule={plan.schedule}"] = 1
+    changed = 0
+    for name, (value, _) in plan.knobs.items():
+        differs = value != default.knobs.get(name, [None])[0]
+        changed += differs
+        if not isinstance(value, int | float):
+            found |= {f"knob {name}={value}": 1, f"knob {name} change": differs}
+    found["knobs changed"] = changed
+    unchanging = {f"{name} change" for name in _SHAPE}
+    return {name: round(float(x), 3) for name, x in found.items() if name not in unchanging}
+
+
+_SHAPE = ("rows", "columns", "input bytes")
+
+
+def _amounts(plan: Plan, symbols: Sequence[int], threads: int) -> dict[str, float]:
+    kernel = plan.kernel
+    values = dict(zip([*kernel.symbols, *THREADS.free], [*symbols, threads], strict=True))
+    shape = kernel.anchors[-1].result.shape if kernel.anchors else kernel.result.shape
+    inputs = (b for x, b in kernel.inputs.items() if x not in kernel.constants)
+    of_kernel = sizes.product(shape[:-1]), sizes.product(shape[-1:]), sum(map(byte_size, inputs))
+    stages, grids = plan.stages, getattr(plan, "grids", ())
+    amounts: dict[str, Size] = {
+        **dict(zip(_SHAPE, of_kernel)),
+        "stages": len(stages) + len(grids),
+        "flops": sum(part.flops for part in (*stages, *grids)),
+        "cycles": sum(stage.cycles for stage in stages),
+        "tasks": stages[-1].tasks if stages else sum(grid.blocks for grid in grids),
+        "scratch bytes": sum(byte_size(b) for stage in stages for b in stage.scratch),
+        "temporary bytes": sum(map(byte_size, plan.temporaries)),
+        "packed bytes": sum(map(byte_size, plan.packed)),
+    }
+    numbers = {name: substitute(amount, values) for name, amount in amounts.items()}
+    numbers |= {f"knob {name}": value for name, (value, _) in plan.knobs.items()}
+    return {name: x for name, x in numbers.items() if isinstance(x, int | float)}
+
+
+def _log(amount: float) -> float:
+    return math.log2(1 + max(amount, 0))

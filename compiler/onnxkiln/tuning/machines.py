@@ -1,0 +1,89 @@
+"""Where jobs run: on this machine, or on the workers of a fleet."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from onnxkiln.codegen import rpc
+from onnxkiln_runtime.errors import Fail, OnnxKilnError
+
+from .jobs import Job, Reply, decode, run_job
+from .processes import OutOfTime, die_with_parent, run_forked
+
+Replies = Iterator[tuple[int, Reply | OnnxKilnError]]
+
+_ATTEMPTS = 3
+_TRANSFER_SECONDS, _SLOWEST_BYTES_A_SECOND = 20, 1 << 20
+
+
+class Machines(Protocol):
+    def count(self) -> int: ...
+
+    def run(self, jobs: Sequence[Job], deadline: float) -> Replies:
+        """Each job's position and reply, as it ends."""
+
+
+class ThisMachine:
+    def count(self) -> int:
+        return 1
+
+    def run(self, jobs: Sequence[Job], deadline: float) -> Replies:
+        for position, job in enumerate(jobs):
+            content = run_job(job._replace(limit=min(job.limit, deadline - time.monotonic())))
+            reply = decode(content)
+            is_cut = isinstance(reply, OnnxKilnError) and time.monotonic() >= deadline
+            yield position, OutOfTime("the time for tuning is over") if is_cut else reply
+
+
+class Fleet:
+    def __init__(self, tracker: str, key: str) -> None:
+        self.tracker, self.key = rpc.Address.parse(tracker), key
+
+    def count(self) -> int:
+        if not (workers := rpc.count_workers(self.tracker, self.key)):
+            raise Fail(f"The tracker on {self.tracker} has no worker with the key {self.key!r}")
+        return workers
+
+    def run(self, jobs: Sequence[Job], deadline: float) -> Replies:
+        """A job whose worker is lost goes to another. A worker that is silent counts as lost."""
+        left, lost = dict(enumerate(jobs)), None
+        for _ in range(_ATTEMPTS):
+            if not (positions := list(left)):
+                return
+            calls = [partial(self._call, job) for job in left.values()]
+            limit = max(map(_patience, left.values()))
+            for number, content in run_forked(calls, self.count(), deadline, limit):
+                if isinstance(content, bytes | OutOfTime):
+                    del left[positions[number]]
+                    yield (
+                        positions[number],
+                        decode(content) if isinstance(content, bytes) else content,
+                    )
+                else:
+                    lost = content
+        if left:
+            raise Fail(f"The workers with the key {self.key!r} keep failing: {lost}")
+
+    def _call(self, job: Job) -> bytes:
+        there = job._replace(artifacts=[Path(path.name) for path in job.artifacts])
+        return rpc.call_worker(self.tracker, self.key, job.artifacts, pickle.dumps(there))
+
+
+def _patience(job: Job) -> float:
+    sent = sum(path.stat().st_size for path in job.artifacts)
+    return job.limit + _TRANSFER_SECONDS + sent / _SLOWEST_BYTES_A_SECOND
+
+
+def serve_jobs(
+    tracker: str, key: str, host: str, port: int | None, ready: Callable[[rpc.Address], None]
+) -> None:
+    """Be a worker until this process is ended. What it has started ends with it."""
+    os.register_at_fork(after_in_child=die_with_parent)
+    address = rpc.Address.parse(tracker)
+    rpc.serve_worker(address, key, host, port, lambda job: run_job(pickle.loads(job)), ready)

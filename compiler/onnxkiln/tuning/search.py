@@ -1,0 +1,104 @@
+"""Decides what to measure next, and records each trial as it ends."""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+from .features import Features
+from .measuring import Bench, Candidate
+from .ranking import Ranker
+from .records import Trial, append_records
+from .space import Point
+from .tasks import Case, Task
+
+# The ranker chooses among all the points found so far. Each choice first adds a few: some near the
+# best, with this many knobs changed, and some from anywhere.
+_NEAR, _ANYWHERE = (1, 1, 1, 2, 2), 2
+_EXPLORATION = 0.1
+_REPEATS = 2  # How often a leader is measured, so that luck alone does not keep it ahead.
+
+
+class Search:
+    def __init__(
+        self, tasks: Sequence[Task], bench: Bench, records: Path, earlier: list[Trial], seed: int
+    ) -> None:
+        self.bench, self.records, self.seed = bench, records, seed
+        self.history = list(earlier)
+        self.trials = self.failures = 0
+        self.tasks, self._rng = tasks, random.Random(seed)
+        self._features = cache(self._describe)
+        by_digest = {task.digest: task for task in tasks}
+        for trial in earlier:
+            if trial.hardware == bench.hardware and trial.kernel in by_digest:
+                by_digest[trial.kernel].learn(trial)
+        self.resumed = sum(len(task.tried) for task in tasks)
+
+    def next_batch(self, size: int) -> list[Candidate]:
+        """Empty once every candidate has been measured."""
+        batch = [c for task in self.tasks for c in _unproven_leaders(task)][:size]
+        ranker = Ranker(self.history, self.seed)
+        promise = {task: task.promise() for task in self.tasks}
+        while len(batch) < size and promise:
+            counts = Counter(task for task, _ in batch)
+            task = max(promise, key=lambda t: promise[t] / (2 + len(t.tried) + counts[t]))
+            taken = {point.key for other, point in batch if other is task}
+            if point := self._propose(task, taken, ranker):
+                batch.append(Candidate(task, point))
+            else:
+                del promise[task]
+        return batch
+
+    def measure(self, batch: Sequence[Candidate], deadline: float) -> Iterator[None]:
+        """Yields after each trial."""
+        for (task, _), trials in self.bench.measure(batch, deadline):
+            default = Candidate(task, task.space.default)
+            # The ranker needs to see each kernel's default too.
+            firsts = [
+                self.bench.trial(default, case, trial.default_seconds, trial.default_seconds)
+                for case, trial in zip(task.cases, trials)
+                if trial.speedup and not any(map(case.speedup, case.speedups))
+            ]
+            append_records(self.records, [*firsts, *trials])
+            self.history += [*firsts, *trials]
+            for trial in trials:
+                task.learn(trial)
+            self.trials += 1
+            self.failures += any(trial.error for trial in trials)
+            yield
+
+    def _propose(self, task: Task, taken: set[Hashable], ranker: Ranker) -> Point | None:
+        rng, space = self._rng, task.space
+        (case,) = rng.choices(task.cases, [case.share for case in task.cases])
+        leader, _ = task.best([case])
+        for changes in _NEAR:
+            space.step_from(leader, changes, rng)
+        for _ in range(_ANYWHERE):
+            space.anywhere(rng)
+        done = {space.default.key, *task.tried, *taken}
+        while not (untried := [p for key, p in space.points.items() if key not in done]):
+            if not space.anywhere(rng):
+                return None
+        known = [self._features(Candidate(task, point), case) for point in untried]
+        return untried[choose(known, ranker, rng)]
+
+    def _describe(self, candidate: Candidate, case: Case) -> Features:
+        return candidate.features(case, self.bench.hardware.threads)
+
+
+def choose(candidates: Sequence[Features], ranker: Ranker, rng: random.Random) -> int:
+    if rng.random() < _EXPLORATION:
+        return rng.randrange(len(candidates))
+    return ranker.best(candidates)
+
+
+def _unproven_leaders(task: Task) -> list[Candidate]:
+    leaders = {task.best([case])[0]: case for case in task.cases}
+    return [
+        Candidate(task, point)
+        for point, case in leaders.items()
+        if point is not task.space.default and len(case.speedups[point.key]) < _REPEATS
+    ]
