@@ -18,6 +18,7 @@ class CompileOptions:
     cpu: str | None = None  # An LLVM CPU name or an architecture. None is this machine.
     gpu_arch: str | None = None
     dims: Mapping[str, int] = field(default_factory=dict)  # Fixed sizes, by name.
+    strict_dims: bool = True  # Refuse a name in `dims` that no input has.
     denotations: Mapping[str, int] = field(default_factory=dict)  # Fixed sizes, by denotation.
     opt_level: int = 3
     records: str | os.PathLike[str] | None = None

@@ -28,7 +28,9 @@ class InferenceSession(onnxkiln_runtime.InferenceSession):
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **unknown)
 
     def _compile_options(self) -> dict[str, Any]:
-        return super()._compile_options() | self._overrides
+        # One SessionOptions often serves several models, with the sizes of them all.
+        lenient = {} if "dims" in self._overrides else {"strict_dims": False}
+        return super()._compile_options() | lenient | self._overrides
 
     def _open(
         self, providers: Providers | None, provider_options: Sequence[Options] | None

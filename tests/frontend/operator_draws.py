@@ -305,3 +305,21 @@ def normalization(rng):
         Draw("LpNormalization", [x], {"axis": 1, "p": ints(rng, 1, 2)}),
         Draw("LRN", [x], {"size": 3, "alpha": 0.5}),
     )
+
+
+@draws
+def legacy(rng):
+    x, numbers = floats(rng, 2, 3, 6, 7), {"alpha": 0.5, "beta": 1.5}
+    return one_of(
+        rng,
+        Draw(one_of(rng, "Affine", "ScaledTanh", "ParametricSoftplus"), [x], numbers, 7),
+        Draw("ImageScaler", [x], {"scale": 0.5, "bias": [1.0, 2.0, 3.0]}, 7),
+        Draw("Crop", [x], {"border": ints(rng, 0, 2, 4)} | one_of(rng, {}, {"scale": [2, 3]}), 7),
+        Draw("DynamicSlice", [x, [1], [-1], [2]], opset=7),
+        Draw("Clip", [x], {"min": -0.5}, 7),
+        Draw("Pad", [x], {"pads": ints(rng, 0, 2, 8), "value": 2.0}, 7),
+        Draw("Slice", [x], {"starts": [1, -4], "ends": [9, -1], "axes": [3, 2]}, 7),
+        Draw("Split", [x], {"axis": 2}, 7, outputs=3),
+        Draw("TopK", [x], {"k": 2}, 7, outputs=2),
+        Draw("Upsample", [x], {"scales": [1.0, 1.0, 2.0, 2.0]}, 7),
+    )

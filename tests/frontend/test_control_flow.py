@@ -63,6 +63,25 @@ def test_shape_arithmetic_stays_symbolic():
     assert [node.op.name for node in body.nodes] == ["reshape"]
 
 
+def test_one_size_from_data_leaves_the_others_known(agree):
+    model = parse(
+        """g (float[1,8] x, int64[1] n) => (y) {
+            target = Concat<axis = 0>(n, keep)
+            kept = Equal(target, keep)
+            shape = Where(kept, one, target)
+            a = Expand(x, shape)
+            b = ConstantOfShape(shape)
+            y = Add(a, b)
+        }""",
+        keep=[-1],
+        one=[1],
+    )
+    body = import_model(model).function.body
+    assert body.results[0].shape[1] == 8
+    assert [node.op for node in body.nodes].count(control.BIND_DIM) == 2  # Read, then checked.
+    agree(model, {"x": normal(1, 8), "n": np.array([3])})
+
+
 _SQUEEZED_IF_ONE = """
     width = Shape<start = 2>(x)
     narrow = Equal(width, one)
@@ -113,7 +132,7 @@ def test_a_loop_may_grow_a_value_and_stop_early(agree):
     model = parse(
         """g (float[n] x, int64 most, bool go) => (all, sums) {
             all, sums = Loop(most, go, x) <
-                body = b (int64 i, bool c, float[?] seen) => (bool again, float[?] more, float sum) {
+                body = b (int64 i, bool c, float[?] seen) => (bool again, more, float sum) {
                     more = Concat<axis = 0>(seen, x)
                     sum = ReduceL1<keepdims = 0>(more)
                     again = Less(sum, limit)

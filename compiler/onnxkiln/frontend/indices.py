@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from onnxkiln_passes.ir import control, ops, sizes
+from onnxkiln_passes.ir.builder import current
 from onnxkiln_passes.ir.dtypes import I64
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
@@ -22,7 +23,9 @@ def from_data(size: Size) -> bool:
 
 def shortened(size: Size, *, signed: bool = False) -> Size:
     """One new symbol for an expression over data, which nothing could be proved about."""
-    return control.bind_dim(ops.from_size(size), signed=signed) if from_data(size) else size
+    if not from_data(size):
+        return size
+    return _named(size) if signed else ops.name_size(size)
 
 
 def checked_size(size: Size) -> Size:
@@ -63,7 +66,11 @@ def spread(axes: Shape, values: Sequence[Size], defaults: Sequence[Size]) -> Sha
 
 
 def _named(size: Size) -> Size:
-    return size if isinstance(size, int) else control.bind_dim(ops.from_size(size), signed=True)
+    if isinstance(size, int) or sizes.as_symbol(size):
+        return size
+    return current().once(
+        (size, "signed"), lambda: control.bind_dim(ops.from_size(size), signed=True)
+    )
 
 
 def marks(axes: Shape, rank: int) -> Shape:

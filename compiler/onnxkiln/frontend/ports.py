@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx
 
 from onnxkiln_passes.ir.builder import current
-from onnxkiln_passes.ir.dtypes import BOOL, I64, named
+from onnxkiln_passes.ir.dtypes import BOOL, I64, DType, named
 from onnxkiln_passes.ir.graph import Type, Value
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.errors import InvalidArgument, Unsupported
@@ -53,7 +53,7 @@ def input_ports(
     inputs: Sequence[onnx.ValueInfoProto], defaults: Mapping[str, Value], options: CompileOptions
 ) -> list[Port]:
     names = {dim.dim_param for info in inputs for dim in _dimensions(info.type)} - {*_UNNAMED}
-    for name in sorted(options.dims.keys() - names):
+    for name in sorted(options.dims.keys() - names) if options.strict_dims else ():
         known = ", ".join(sorted(names)) or "none"
         raise InvalidArgument(f"no input has a size called {name!r} (named sizes: {known})")
     return [_input_port(info, defaults.get(info.name), options) for info in inputs]
@@ -94,7 +94,7 @@ def parameters(port: Port) -> list[tuple[Value, Sequence[int | str | None]]]:
     dtype, fresh = named(port.dtype), current().function.fresh_symbol
     declared = port.shape if len(port.shape) == port.rank else [None] * port.rank
     parts = [(BOOL, ())] if port.optional else []
-    layouts = {
+    layouts: dict[str, list[tuple[DType, Sequence[int | str | None]]]] = {
         "tensor": [(dtype, declared)],
         "sequence": [(dtype, [None]), (I64, [None, port.rank])],
         "map": [(named(port.key_dtype or "int64"), [None]), (dtype, [None])],

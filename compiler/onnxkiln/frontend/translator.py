@@ -93,10 +93,11 @@ class Translator:
             with _blaming(scope.owner or node):
                 results = self._convert(node, scope)
                 if isinstance(results, Choice):
+                    choice = results
                     try:
-                        results = self._choose(results, list)
+                        results = self._choose(choice, list)
                     except RanksDiffer:
-                        return self._fork(results, carry_on)
+                        return self._fork(choice, carry_on)
                 scope.values.update(_named(node, results))
         return rest([scope[name] for name in graph.outputs])  # type: ignore[misc]
 

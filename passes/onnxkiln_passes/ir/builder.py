@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -21,6 +22,14 @@ class Builder:
     # code with `assumptions`, and supply other code for when they fail.
     assumable: frozenset[Symbol] = frozenset()
     assumptions: list[tuple[Size, Size]] = field(default_factory=list)
+    # The symbols that have been read from data so far, by what each was read from.
+    readings: ChainMap[Hashable, Size] = field(default_factory=ChainMap)
+
+    def once(self, source: Hashable, read: Callable[[], Size]) -> Size:
+        """One symbol for every use of one number, so that they are provably equal."""
+        if source not in self.readings:
+            self.readings[source] = read()
+        return self.readings[source]
 
     def assume_equal(self, a: Size, b: Size) -> bool:
         allowed = free_symbols((a, b)) <= self.assumable
@@ -50,11 +59,12 @@ def trace(body: Callable[..., Sequence[Value]], params: Sequence[Type] = ()) -> 
     """The block that `body` builds from its parameters. Unlink it if it goes unused."""
     builder, block = current(), Block([Value(type_) for type_ in params])
     outer, builder.nodes = builder.nodes, block.nodes
+    builder.readings = builder.readings.new_child()
     try:
         block.use(body(*block.params))
     except BaseException:
         block.unlink()
         raise
     finally:
-        builder.nodes = outer
+        builder.nodes, builder.readings = outer, builder.readings.parents
     return block

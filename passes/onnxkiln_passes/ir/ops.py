@@ -19,7 +19,8 @@ from .dtypes import BF16, BOOL, BY_NAME, F32, I64, DType
 from .errors import require
 from .evaluate import settle
 from .graph import Node, Type, Value
-from .op import EAGER_ELEMENTS, TensorOp
+from .op import TensorOp
+from .partial_values import Element, elements_of
 from .primitives import Axes, Pads, put
 from .sizes import Poly, Shape, Size
 
@@ -45,23 +46,25 @@ def from_size(size: Size, dtype: DType = I64) -> Value:
 def to_sizes(x: Value) -> Shape:
     """The integers or bools in a small tensor. Those that come from data become new symbols."""
     require(isinstance(x.count, int), "the number of values must not depend on a run-time size")
-    if x.data is not None:
-        return tuple(scalars.as_sizes(x.data).flat)
-    match x.producer:
-        case Node(p.concat | p.reshape | p.slice as op, parts, attrs) if all(
-            part.count in range(EAGER_ELEMENTS) for part in parts
-        ):  # Keeps what is known of the other elements.
-            assert isinstance(op, TensorOp)
-            known = [np.array(to_sizes(part), object).reshape(part.shape) for part in parts]  # type: ignore[arg-type]
-            return to_sizes(op(*(constant(array, I64) for array in known), **attrs))
-    flat, signed = reshape(x, [x.count]), x.dtype is not BOOL
-    count = x.count if isinstance(x.count, int) else 0
-    return tuple(control.bind_dim(narrow(flat, 0, k, 1), signed=signed) for k in range(count))
+    if x.count == 0:
+        return ()
+
+    def read(element: Element) -> Size:
+        tensor, position = element
+        scalar = narrow(reshape(tensor, [tensor.count]), 0, position, 1)
+        return control.bind_dim(scalar, signed=tensor.dtype is not BOOL)
+
+    return tuple(
+        current().once(item, partial(read, item)) if isinstance(item, Element) else item
+        for item in elements_of(x)
+    )
 
 
 def name_size(size: Size) -> Size:
-    """A new symbol for `size`, checked not to be negative. It keeps long expressions short."""
-    return control.bind_dim(from_size(size), signed=False) if isinstance(size, Poly) else size
+    """A symbol for `size`, checked not to be negative. It keeps long expressions short."""
+    if isinstance(size, int):
+        return size
+    return current().once(size, lambda: control.bind_dim(from_size(size), signed=False))
 
 
 def widen(x: Value) -> Value:
@@ -324,9 +327,13 @@ def sort(x: Value, count: Size | None = None, *, descending: bool = False) -> Va
 
 def nonzero(x: Value) -> Value:
     """The positions at which a bool vector is true."""
-    hits = reduce(x.astype(I64), "add", [0])
-    count = control.bind_dim(hits, signed=False) if hits.data is None else to_sizes(hits)[0]
-    return irregular.nonzero(x, count=count)
+
+    def count() -> Size:
+        hits = reduce(x.astype(I64), "add", [0])
+        return control.bind_dim(hits, signed=False) if hits.data is None else to_sizes(hits)[0]
+
+    mask = x.producer.operands[0] if x.producer and x.producer.op is p.reshape else x
+    return irregular.nonzero(x, count=current().once(mask, count))
 
 
 def matmul(a: Value, b: Value) -> Value:

@@ -225,3 +225,13 @@ def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
 def gelu(x: Value, *, approximate: str = "none") -> Value:
     require(approximate in ("none", "tanh"), f"{approximate!r} is not an approximation")
     return ops.widened(composites.gelu, x, approximate=approximate == "tanh")
+
+
+@converts("Affine")
+def affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return x * alpha + beta
+
+
+@converts("ScaledTanh")
+def scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return ops.tanh(x * beta) * alpha

@@ -11,7 +11,7 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Size
 
 from ..containers import Item
-from ..indices import along, checked_size, from_data, ramp, single, size_of
+from ..indices import along, checked_size, ramp, shortened, single, size_of
 from ..registry import Site, Static, converts
 from ..tensors import dtype_of
 from .arithmetic import like
@@ -63,7 +63,7 @@ def step_count(span: Size, step: Size) -> Size:
     control.check(1 - sizes.equal(step, 0), "a step must not be zero")
     direction = 1 - 2 * sizes.less(step, 0)
     count = sizes.maximum(sizes.ceil_divide(span * direction, sizes.maximum(step, -step)), 0)
-    return ops.name_size(count) if from_data(count) else count
+    return shortened(count)
 
 
 @converts("Range")

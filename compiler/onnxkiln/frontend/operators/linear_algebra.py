@@ -45,7 +45,7 @@ def gemm(
 
 
 class _Labelled(NamedTuple):
-    """A tensor with a letter for each axis. The axes of an ellipsis get negative numbers."""
+    """A tensor with a letter for each axis. The axes of an ellipsis have numbers instead."""
 
     value: Value
     labels: Sequence[str]

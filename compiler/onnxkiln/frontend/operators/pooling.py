@@ -76,11 +76,13 @@ def max_pool(x: Value, *, node: Site, storage_order: int = 0, **attrs: Any) -> t
 
 
 @converts("AveragePool")
-def average_pool(x: Value, *, count_include_pad: int = 0, **attrs: Any) -> Value:
-    windows, wide = _windows(x, **attrs), channels_last(ops.widen(x))
+def average_pool(
+    x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **attrs: Any
+) -> Value:
+    windows, wide = _windows(x, ceil_mode=ceil_mode, **attrs), channels_last(ops.widen(x))
     space, uncounted = x.shape[2:], windows.pads
     if count_include_pad:  # What `ceil_mode` adds beyond the padding never counts.
-        stated = _windows(x, **attrs | {"ceil_mode": 0}).pads
+        stated = _windows(x, **attrs).pads
         space = tuple(size + before + after for size, (before, after) in zip(space, stated))
         uncounted = tuple((0, pair[1] - after) for pair, (_, after) in zip(windows.pads, stated))
     if all(pair == (0, 0) for pair in uncounted):

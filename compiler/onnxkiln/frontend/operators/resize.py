@@ -221,7 +221,10 @@ def resize(
 @converts("Resize", since=10)
 @converts("Upsample", since=9)
 def resize_10(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
-    legacy = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    legacy: dict[str, Any] = {
+        "coordinate_transformation_mode": "asymmetric",
+        "nearest_mode": "floor",
+    }
     return resize(x, None, scales, mode=mode.replace("bilinear", "linear"), **legacy)
 
 

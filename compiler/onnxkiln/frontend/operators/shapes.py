@@ -10,7 +10,7 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ..flow import Arm, Choice
-from ..indices import checked_size, from_data, known, marks, pick
+from ..indices import checked_size, from_data, known, marks, pick, shortened
 from ..registry import Static, converts
 
 
@@ -32,7 +32,7 @@ def reshape(x: Value, shape: Static, *, allowzero: int = 0) -> Value:
         require(others != 0, "-1 is ambiguous beside a size of zero")
         rest = x.count // others
         target = [sizes.select(flag, rest, size) for flag, size in zip(inferred, target)]
-    return ops.reshape(x, [ops.name_size(size) if from_data(size) else size for size in target])
+    return ops.reshape(x, [shortened(size) for size in target])
 
 
 @converts("Flatten")

@@ -66,7 +66,7 @@ def split_into(x: Value, axis: int, lengths: Shape) -> tuple[Value, ...]:
     lengths = tuple(map(checked_size, lengths))
     total, length = sizes.total(lengths), x.shape[axis]
     control.check(sizes.equal(total, length), "the parts add up to {0}, not {1}", total, length)
-    starts = accumulate(lengths, lambda a, b: a + b, initial=0)
+    starts = accumulate((0, *lengths))
     return tuple(ops.narrow(x, axis, start, count) for start, count in zip(starts, lengths))
 
 
