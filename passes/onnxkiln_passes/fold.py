@@ -25,6 +25,7 @@ from .ir.evaluate import static
 from .ir.graph import Node, Value
 from .ir.op import EAGER_ELEMENTS, OPS, TensorOp, is_literal
 from .ir.scalars import NotConstantError
+from .ir.sizes import Shape
 from .patterns import is_scalar, made_by, remake, transposed, with_rank
 from .regroup import regrouped, regrouped_shape
 from .rewrite import Rule, node_rule, rule
@@ -113,7 +114,7 @@ def transpose_before_decoding(x: Value, *, perm: p.Axes) -> Value | None:
 
 
 @rule(p.reshape)
-def reshape_before_decoding(x: Value, *, shape: p.Shape) -> Value | None:
+def reshape_before_decoding(x: Value, *, shape: Shape) -> Value | None:
     decode = _decoding(x)
     if not decode or is_scalar(x) or not all(isinstance(size, int) for size in shape):
         return None

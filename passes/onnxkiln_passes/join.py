@@ -14,6 +14,7 @@ from .ir.builder import building
 from .ir.evaluate import static
 from .ir.graph import Block, Function, Node, Value
 from .patterns import made_by, only_user, remake, repeated
+from .rewrite import Kind
 
 _DEEPEST_PARAMETER = 3
 
@@ -76,7 +77,7 @@ class _Family:
         for part, start, width in zip(self.parts, accumulate(self.widths, initial=0), self.widths):
             part.replace_with(ops.narrow(self.joined, -1, start, width))
 
-    def next_steps(self, *kinds: p.Primitive | str) -> list[Node | None]:
+    def next_steps(self, *kinds: Kind) -> list[Node | None]:
         steps = [only_user(part, *kinds) for part in self.parts]
         return [step if step in self.later else None for step in steps]
 

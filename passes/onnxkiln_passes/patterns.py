@@ -26,10 +26,12 @@ def private(x: Value, *kinds: Kind) -> Node | None:
 
 
 def only_user(x: Value, *kinds: Kind) -> Node | None:
-    match list(x.users):
-        case [Node(TensorOp()) as user]:
-            return made_by(user.result, *kinds)
-    return None
+    user = next(iter(x.users)) if len(x.users) == 1 else None
+    return (
+        made_by(user.result, *kinds)
+        if isinstance(user, Node) and isinstance(user.op, TensorOp)
+        else None
+    )
 
 
 def number(x: Value) -> float | None:

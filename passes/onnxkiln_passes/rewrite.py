@@ -20,7 +20,7 @@ Replacement: TypeAlias = Value | Sequence[Value] | None
 # A node keeps this many origins, so that folding a long chain into it takes linear time.
 _MOST_ORIGINS = 64
 # Rules that undo each other would otherwise never stop. The program is right after every step.
-_MOST_STEPS = 2000
+_STEPS_PER_NODE, _SPARE_STEPS = 50, 2000
 _LAYOUT_OPS = (p.transpose, p.reshape, p.relabel)
 
 
@@ -56,7 +56,8 @@ def rule(*kinds: Kind) -> Callable[[Callable[..., Replacement]], Rule]:
 
 def rewrite(function: Function, rules: Iterable[Rule]) -> bool:
     """Try the rules, in order, on each node and on the nodes they make. Whether any applied."""
-    sweep = _Sweep(rules)
+    count = sum(len(block.nodes) for block in function.body.blocks())
+    sweep = _Sweep(rules, _STEPS_PER_NODE * count + _SPARE_STEPS)
     with building(function, []):
         sweep.run(function.body)
     for block in function.body.blocks():
@@ -77,7 +78,8 @@ def _captured(body: Block) -> list[Value]:
 
 
 class _Sweep:
-    def __init__(self, rules: Iterable[Rule]) -> None:
+    def __init__(self, rules: Iterable[Rule], steps: int) -> None:
+        self.steps_left = steps
         self.rules: dict[Kind, list[Rule]] = {}
         rules = list(rules)
         self.order = {rule_: position for position, rule_ in enumerate(rules)}
@@ -92,21 +94,21 @@ class _Sweep:
 
     def settle(self, first: Node) -> list[Node]:
         """The nodes that stand for `first` once no rule applies."""
-        pending, done, steps = [first], [], 0
+        pending, done = [first], []
         while pending:
             node = pending.pop()
             if node in self.dead:
                 continue
             if _is_unused(node):
                 self.remove(node)
-            elif steps < _MOST_STEPS and (made := self.replace(node)) is not None:
+            elif self.steps_left and (made := self.replace(node)) is not None:
                 pending += reversed(made)
-                steps += 1
+                self.steps_left -= 1
+                if not self.steps_left:
+                    warnings.warn(f"the rules keep rewriting a {node.op}", EndlessRewrite, 1)
             else:
                 done.append(node)
                 self.enter(node)
-        if steps == _MOST_STEPS:
-            warnings.warn(f"the rules keep rewriting a {first.op}", EndlessRewrite, stacklevel=1)
         return done
 
     def enter(self, node: Node) -> None:

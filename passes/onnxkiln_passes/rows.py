@@ -12,7 +12,7 @@ from .ir.primitives import inverse, take
 from .layout import NORMS, POINTWISE
 from .patterns import private, remake, reshaped, transposed
 from .regroup import factors
-from .rewrite import node_rule
+from .rewrite import Kind, node_rule
 
 
 def _cut_axes(cut: Node) -> set[int]:
@@ -21,7 +21,7 @@ def _cut_axes(cut: Node) -> set[int]:
     return {axis for axis, spec in enumerate(whole) if spec != (0, 1, x.shape[axis])}
 
 
-def _source(cut: Node, *kinds: p.Primitive | c.Composite) -> Node | None:
+def _source(cut: Node, *kinds: Kind) -> Node | None:
     """The node whose result only `cut` reads, if `cut` takes a few of its rows.
 
     A mere crop stays where it is, after the ops that fuse into a convolution.

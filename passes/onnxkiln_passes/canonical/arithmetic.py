@@ -28,7 +28,7 @@ def _is_uniform(data: Array) -> bool:
 def unrepeated(x: Value) -> Value:
     """A smaller value that broadcasts to `x`, or else `x`."""
     if x.data is not None and x.rank and _is_uniform(x.data):
-        return Value(Type(x.dtype, ()), data=x.data[(*[0] * x.rank, ...)])
+        return Value(Type(x.dtype, ()), data=x.data.flat[:1].reshape(()))
     match x.producer:
         case Node(p.broadcast, [source]) if repeats_only_ones(source, x.shape):
             return source

@@ -21,6 +21,9 @@ from ..patterns import (
 from ..regroup import factors
 from ..rewrite import node_rule, rule
 
+# Rules look inside no longer concat, or many slices or appends would take quadratic time.
+_MOST_PARTS = 32
+
 
 @rule(p.reshape, p.relabel, p.broadcast)
 def drop_same_shape(x: Value, *, shape: Shape) -> Value | None:
@@ -120,7 +123,9 @@ def merge_slices(x: Value, *, starts: Shape, steps: Shape, shape: Shape) -> Valu
 @rule(p.slice)
 def slice_one_part(x: Value, *, starts: Shape, steps: Shape, shape: Shape) -> Value | None:
     match x.producer:
-        case Node(p.concat, parts, {"axis": axis}) if steps[axis] == 1:
+        case Node(p.concat, parts, {"axis": axis}) if (
+            steps[axis] == 1 and len(parts) <= _MOST_PARTS
+        ):
             start = starts[axis]
             for part in parts:
                 if sizes.at_most(0, start) and sizes.at_most(start + shape[axis], part.shape[axis]):
@@ -134,8 +139,7 @@ def flatten_concats(*parts: Value, axis: int) -> Value | None:
     flat: list[Value] = []
     for part in parts:
         inner = private(part, p.concat)
-        # Bounded, or a long chain of appends would take quadratic time.
-        nested = inner and inner.attrs["axis"] == axis and len(inner.operands) < 16
+        nested = inner and inner.attrs["axis"] == axis and len(inner.operands) < _MOST_PARTS
         flat += inner.operands if inner and nested else [part] * (part.shape[axis] != 0)
     if len(flat) == 1:
         return flat[0]

@@ -73,7 +73,7 @@ def _view(load: Load, array: Array, index: Shape, shape: tuple[int, ...]) -> Arr
         if linear and not any(isinstance(term, Lookup) for term in walk(load.index)):
             first = substitute(load.index, dict.fromkeys(filter(None, counters), 0))
             source = np.ascontiguousarray(array).reshape(array.shape) if packed else array
-            corner = source[(*(slice(i, i + 1) for i in first), ...)]
+            corner = np.asarray(source[tuple(slice(i, i + 1) for i in first)])
             return as_strided(corner, shape, [step for step in steps if isinstance(step, int)])
     return None
 
@@ -115,7 +115,7 @@ class _Grid:
             case Extreme(is_max, a, b):
                 return (np.maximum if is_max else np.minimum)(self(a), self(b))
             case Lookup(position, extent):
-                return wrap(np.where(self.live, self(position), 0), *static([extent]), self.live)
+                return wrap(np.where(self.live, self(position), 0), static([extent])[0], self.live)
             case Const():
                 return term.array
             case Index(size) if not any(isinstance(s, Counter) for s in size.free):
@@ -129,7 +129,11 @@ class _Grid:
                 places = [self(i) for i in index]  # This checks gathered indices.
                 if not array.size:
                     return np.zeros((), array.dtype)
-                return array[(*(np.clip(i, 0, n - 1) for i, n in zip(places, array.shape)), ...)]
+                return (
+                    array[tuple(np.clip(i, 0, n - 1) for i, n in zip(places, array.shape))]
+                    if index
+                    else array
+                )
             case Apply(name, dtype, operands):
                 values = [self(operand) for operand in operands]
                 if name in ("div", "rem") and dtype.is_integer and values[1].dtype != object:

@@ -59,7 +59,8 @@ def cumulate(x: Value, *, combine: str, axis: int) -> Type:
 
 def _sort(x: Array, *, count: int, descending: bool) -> Array:
     if descending:
-        return (x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable"))[..., ::-1][..., :count]
+        from_end = np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+        return np.asarray(x.shape[-1] - 1 - from_end[..., :count])
     return np.argsort(x, kind="stable")[..., :count]
 
 

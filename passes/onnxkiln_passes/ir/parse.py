@@ -169,9 +169,11 @@ class _Parser:
         self.values[node.id] = value
 
     def type(self, node: Any) -> Type:
-        require(isinstance(node, ast.Subscript) and node.value.id in self.dtypes, "expected a type")
-        axes = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-        return Type(self.dtypes[node.value.id], tuple(map(self.size, axes)))
+        match node:
+            case ast.Subscript(ast.Name(name), shape) if name in self.dtypes:
+                axes = shape.elts if isinstance(shape, ast.Tuple) else [shape]
+                return Type(self.dtypes[name], tuple(map(self.size, axes)))
+        raise IRError("expected a type")
 
     def operand(self, node: Any) -> Value:
         if isinstance(node, ast.Name):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 
 from . import control, sizes
 from .errors import IRError, require
 from .graph import Block, Function, Node, Value
 from .op import TensorOp, is_literal
-from .sizes import Poly, Symbol
+from .sizes import Symbol
 from .term import free_symbols
 from .uses import constant_symbols, symbols_read
 
@@ -27,11 +27,13 @@ def verify(function: Function) -> None:
     shapes = tuple(x.shape for x in function.body.params)
     plain = all(isinstance(n, int) or sizes.as_symbol(n) for shape in shapes for n in shape)
     require(plain, "a parameter's size is an integer or a symbol")
-    users = {user for block in function.body.blocks() for user in (block, *block.nodes)}
+    users: set[object] = {
+        user for block in function.body.blocks() for user in (block, *block.nodes)
+    }
     _Scope(users, set(), set(free_symbols(shapes))).block(function.body)
 
 
-def _fit(values: Sequence[Value], wanted: Sequence[Value], free: Iterable[Poly] = ()) -> bool:
+def _fit(values: Sequence[Value], wanted: Sequence[Value], free: Container[object] = ()) -> bool:
     """Whether the types agree, where a size among `free` stands for any."""
     return len(values) == len(wanted) and all(
         x.dtype is y.dtype
@@ -42,7 +44,7 @@ def _fit(values: Sequence[Value], wanted: Sequence[Value], free: Iterable[Poly] 
 
 
 class _Scope:
-    def __init__(self, users: set[Node | Block], values: set[Value], symbols: set[Symbol]) -> None:
+    def __init__(self, users: set[object], values: set[Value], symbols: set[Symbol]) -> None:
         self.users, self.values, self.symbols = users, values, symbols
 
     def read(self, user: Node | Block, symbols: frozenset[Symbol]) -> None:

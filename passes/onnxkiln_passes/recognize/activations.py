@@ -22,7 +22,7 @@ def _factors(node: Node, depth: int = 2) -> tuple[list[Value], float]:
     """The tensors and the number whose product `node` is."""
     scaled = scaling(node)
     operands, coefficient = ([scaled[0]], scaled[1]) if scaled else (list(node.operands), 1.0)
-    found = []
+    found: list[Value] = []
     for x in operands:
         if depth and (inner := private(x, "mul")):
             more, factor = _factors(inner, depth - 1)
