@@ -97,7 +97,8 @@ class Emitter:
 
     def read_index(self, value: Expr, extent: Size | None = None) -> Size:
         """As `index`, for an integer that comes from data."""
-        return self.name_index(self.lower(self.let(value.astype(I64))), extent)
+        position = self.function.hidden(self.lower(self.let(value.astype(I64))))
+        return self.name_index(self.function.bind(position), extent)
 
     @contextmanager
     def loop(self, extent: Size) -> Iterator[Size]:
