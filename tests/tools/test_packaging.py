@@ -25,9 +25,11 @@ def call(*command, **options):
 
 @pytest.fixture(scope="module")
 def clone(tmp_path_factory):
-    """A repository of the files that Git tracks, as they are now."""
+    """A repository of the project's files, as they are now."""
     folder = tmp_path_factory.mktemp("clone")
-    for name in call("git", "ls-files", cwd=ROOT).splitlines():
+    for name in call(
+        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT
+    ).splitlines():
         if (ROOT / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, folder / name)
@@ -61,6 +63,8 @@ def assert_right(probabilities):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_package_compiles_and_runs(source, clone, use, tmp_path):
+    # uv links the dependencies from its cache, where pip would copy a gigabyte.
+    call(UV, "pip", "install", "--python", tmp_path / "env", "-r", clone / "pyproject.toml")
     if source == "wheel":
         call(UV, "build", "--out-dir", tmp_path / "dist", clone)
         install(tmp_path, next(tmp_path.glob("dist/*.whl")))
