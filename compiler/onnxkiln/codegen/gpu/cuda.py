@@ -121,7 +121,8 @@ def compile_source(source: str, architecture: int) -> tuple[bytes, bytes]:
         return bytes(content)
 
     try:
-        options = [f"-arch=sm_{architecture}".encode(), b"-default-device", b"-w"]
+        # NVRTC's own cache would start the driver.
+        options = [f"-arch=sm_{architecture}".encode(), b"-default-device", b"-no-cache", b"-w"]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             raise Fail(f"NVRTC refused a kernel: {fetch('ProgramLog').decode()}")
         return fetch("CUBIN"), fetch("PTX")

@@ -27,9 +27,10 @@ from onnxkiln_passes.ir.sizes import Atom, Counter, Poly, Size
 from onnxkiln_passes.ir.term import Term, substitute, walk
 from onnxkiln_runtime.gpu.commands import Fault
 
-from .. import lowering, tir
+from .. import tir
 from ..emitter import Emitter
 from ..lanes import coalesce
+from ..raw import Raw
 from ..tir import Tir
 from .plan import GpuPlan, Grid, Unfit
 from .scalars import Scalars, call, cast, small
@@ -175,7 +176,7 @@ class DeviceEmitter(Emitter):
     def lower(self, term: Term | int) -> Tir:
         return small(term) if isinstance(term, int) else super().lower(term)
 
-    def _bind(self, value: Tir, depth: int, dtype: DType) -> Tir:
+    def _bind(self, value: Tir, dtype: DType) -> Tir:
         """TVM's range analysis is slow and brittle, but stops at a call, even one with no name."""
         return self.function.bind(tir.call(str(value.ty.dtype), "", value))
 
@@ -232,7 +233,7 @@ class DeviceEmitter(Emitter):
     def _apply(self, term: Apply) -> Tir:
         operands = list(map(self.lower, term.operands))
         divides = term.name in ("div", "rem") and term.dtype.is_integer
-        if divides and not isinstance(term, lowering.Raw):
+        if divides and not isinstance(term, Raw):
             self._fail_when(apply("equal", term.operands[1], 0), Fault.DIVISION_BY_ZERO)
         simpler = self.scalars.expand(term)
         return self.scalars.lower(term, operands) if simpler is None else self.lower(simpler)

@@ -15,6 +15,7 @@ from onnxkiln_passes.ir.dtypes import BOOL, F16, F32, I64, U32, DType
 from onnxkiln_passes.ir.expr import Apply, Const, Expr, apply, const
 
 from .. import approximations, lowering, tir
+from ..raw import Raw, raw
 from ..tir import Tir
 from .plan import Unfit
 
@@ -78,7 +79,7 @@ class Scalars:
     def expand(self, term: Apply) -> Expr | None:
         """`term` in simpler functions, unless it maps straight to TIR."""
         name, x, y = term.name, term.operands[0], term.operands[-1]
-        if isinstance(term, lowering.Raw):
+        if isinstance(term, Raw):
             return None
         if name == "erf" and not self.wide:
             return approximations.erf(x)
@@ -86,8 +87,8 @@ class Scalars:
             return self._shift(name, x, y)
         if name in ("div", "rem") and y.dtype.is_integer:  # The emitter reports a zero.
             safe = Apply(name, term.dtype, (x, apply("select", apply("equal", y, 0), 1, y)))
-            return lowering.expand(safe) or lowering.raw(name, *safe.operands)
-        exact = name in ("neg", "abs", "max", "min") and not y.dtype.is_float
+            return lowering.expand(safe) or raw(name, *safe.operands)
+        exact = name in ("neg", "abs", "max", "min", "xor", "equal") and not y.dtype.is_float
         return lowering.expand(term) if exact or name == "cast" else None
 
     def _shift(self, name: str, x: Expr, y: Expr) -> Expr:
@@ -95,7 +96,7 @@ class Scalars:
             raise Unfit("a 64-bit shift")
         bits = min(8 * x.dtype.itemsize, int(self.register(x.dtype)[-2:]))
         fits = (y >= 0) & (y < bits)
-        shifted = lowering.raw(name, x, apply("select", fits, y, const(bits - 1, y.dtype)))
+        shifted = raw(name, x, apply("select", fits, y, const(bits - 1, y.dtype)))
         keeps_sign = name == "shift_right" and x.dtype.kind == "int"
         return shifted if keeps_sign else apply("select", fits, shifted, 0)
 
@@ -114,8 +115,6 @@ class Scalars:
         if source.is_integer and name in ("add", "sub", "mul", "shift_left", "not"):
             bits = [self.to_bits(x, source) for x in operands]  # Only unsigned overflow is defined.
             return self.from_bits(lowering.operator(name, source)(*bits), source)
-        if source is BOOL and name in ("xor", "equal"):
-            operands = [cast("uint32", x) for x in operands]
         return lowering.operator(name, source)(*operands)
 
     def _cast(self, value: Tir, source: DType, to: DType) -> Tir:

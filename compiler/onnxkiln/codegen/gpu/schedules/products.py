@@ -5,10 +5,10 @@ from __future__ import annotations
 from onnxkiln_passes.ir import primitives, sizes
 from onnxkiln_passes.ir.dtypes import F32
 from onnxkiln_passes.ir.expr import Expr, const
-from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...lanes import guess
+from ...schedules.products import sole_anchor
 from ..plan import GpuPlan
 from .rows import rows
 from .tensor_cores import tensor_core_grid
@@ -17,14 +17,8 @@ from .tiles import Product, tiled_grid
 _FEW = 4  # With so few rows or columns, most of a tile would be padding.
 
 
-def anchor_of(plan: GpuPlan, op: object) -> Node | None:
-    anchors = plan.kernel.anchors
-    fits = len(anchors) == 1 and anchors[0].op is op
-    return anchors[0] if fits and all(0 not in x.shape for x in anchors[0].operands) else None
-
-
 def matmul(plan: GpuPlan) -> bool:
-    if not (node := anchor_of(plan, primitives.matmul)):
+    if not (node := sole_anchor(plan, primitives.matmul)):
         return False
     (a, b), (*outer, columns) = plan.operands(node), node.result.shape
     # Leading axes along which the right operand repeats are just more rows.
@@ -44,7 +38,7 @@ def matmul(plan: GpuPlan) -> bool:
 
 
 def conv(plan: GpuPlan) -> bool:
-    if not (node := anchor_of(plan, primitives.conv)):
+    if not (node := sole_anchor(plan, primitives.conv)):
         return False
     (x, w), groups = plan.operands(node), node.attrs["groups"]
     padded = primitives.padded(x, const(0, x.dtype), ((0, 0), *node.attrs["pads"], (0, 0)))
