@@ -8,7 +8,8 @@ from functools import cached_property
 from onnxkiln_passes.fuse import POINTWISE, extract, is_anchor
 from onnxkiln_passes.ir import primitives, sizes
 from onnxkiln_passes.ir.control import FUSED
-from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load
+from onnxkiln_passes.ir.dtypes import U8
+from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, const
 from onnxkiln_passes.ir.graph import Block, Function, Node, Type, Value
 from onnxkiln_passes.ir.op import FormulaOp, compose
 from onnxkiln_passes.ir.sizes import Shape, Symbol
@@ -33,7 +34,9 @@ class Kernel:
         self.symbols = [Symbol(f"n{i}", s.signed) for i, s in enumerate(self.outer_symbols)]
         self.body = _renamed(region, {a: b.size for a, b in zip(self.outer_symbols, self.symbols)})
         self.constants = {p for p, x in zip(self.body.params, self.arguments) if x.data is not None}
-        flags = "".join("c" if param in self.constants else "v" for param in self.body.params)
+        pairs = zip(self.body.params, self.arguments)
+        self._series = {param: series for param, x in pairs if (series := _as_series(x))}
+        flags = [self._series.get(param, param in self.constants) for param in self.body.params]
         self.text = f"{flags}\n{print_function(Function(self.body))}"
 
     @property
@@ -50,7 +53,9 @@ class Kernel:
 
     @cached_property
     def formulas(self) -> dict[Value, Formula]:
-        return compose(self.body, {x: flat(buffer, x.shape) for x, buffer in self.inputs.items()})
+        known = {x: flat(buffer, x.shape) for x, buffer in self.inputs.items()}
+        known |= {x: _series_formula(x, *series) for x, series in self._series.items()}
+        return compose(self.body, known)
 
     @cached_property
     def anchors(self) -> list[Node]:
@@ -91,6 +96,19 @@ class Kernel:
         """The store hook: the place and the value to store for an element of the last anchor."""
         index, value = self.follow(self.anchors[-1], index, value, self.result)
         return self.output[sizes.ravel(index, self.result.shape)], value
+
+
+def _as_series(x: Value) -> tuple[int, int] | None:
+    """The start and step of a few evenly spaced bytes, such as the shifts that unpack weights."""
+    if x.data is None or x.dtype is not U8 or x.count not in range(2, 9):
+        return None
+    first, *rest = values = list(map(int, x.data.flat))
+    steps = {b - a for a, b in zip(values, rest)}
+    return (first, steps.pop()) if len(steps) == 1 else None
+
+
+def _series_formula(x: Value, first: int, step: int) -> Formula:
+    return Formula(U8, x.shape, lambda i: const(first + step * sizes.ravel(i, x.shape), U8))
 
 
 def _forward(node: Node, source: Value, index: Shape) -> Shape:

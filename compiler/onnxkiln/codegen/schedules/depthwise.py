@@ -99,7 +99,14 @@ class Strips:
             this = partial(run, start, min(self.length, guess(self.width) - start), guarded=True)
             e.choose([first - strip] if rest else [], this, lambda: edges(rest))
 
-        outside: Callable[[], None] = one_by_one
+        def overlapping() -> None:
+            """A last strip that is too short starts earlier, and repeats some work."""
+            start = sizes.minimum(strip * self.length, self.width - self.length)
+            run(e.index(start, self.width - self.length + 1), self.length, guarded=True)
+
+        outside: Callable[[], None] = partial(
+            e.choose, [self.width - self.length], overlapping, one_by_one
+        )
         if isinstance(self.count, int):
             ragged = [
                 s for s in range(self.count) if not all(sizes.at_most(0, m) for m in margins(s))

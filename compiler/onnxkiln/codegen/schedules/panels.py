@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxkiln_passes.ir import sizes
-from onnxkiln_passes.ir.dtypes import I8, I16, I32, Array
+from onnxkiln_passes.ir.dtypes import I8, I16, I32, U8, Array
 from onnxkiln_passes.ir.expr import (
     Apply,
     Buffer,
@@ -18,6 +18,7 @@ from onnxkiln_passes.ir.expr import (
     Load,
     Lookup,
     When,
+    apply,
     const,
     grid,
     when,
@@ -182,7 +183,7 @@ def _decoded(plan: Plan, formula: Formula, layout: Layout, tile: Tile) -> Panels
                 params[load.buffer], load.dtype, shape, arrange_leaf, columns, inner, tile.width
             )
         swaps[load] = buffers[load.buffer, inner][panel.size, position, lane.size]
-    value = replace(value, swaps, lambda _: True)
+    value = _in_words(replace(value, swaps, lambda _: True))
     steps = [sizes.as_symbol(i) for i in index[len(layout.batch) : -1]]
 
     def element(at: Size, k: Shape, within: Size) -> Expr:
@@ -192,6 +193,21 @@ def _decoded(plan: Plan, formula: Formula, layout: Layout, tile: Tile) -> Panels
 
     largest = max(buffers.values(), key=lambda buffer: guess(byte_size(buffer)))
     return Panels(element, largest, costly=guess(cost(value)) > 2)
+
+
+def _in_words(value: Expr) -> Expr:
+    """Picks bit fields after widening their bytes, because vectors have no shift of bytes."""
+
+    def widened(x: Expr) -> Expr:
+        if isinstance(x, Apply) and x.name in ("and", "or", "shift_right"):
+            return apply(x.name, *map(widened, x.operands))
+        return x.astype(I32)
+
+    if not isinstance(value, Apply):
+        return value
+    if value.name == "cast" and value.operands[0].dtype is U8:
+        return widened(value.operands[0]).astype(value.dtype)
+    return value.rebuild(value.name, value.dtype, tuple(map(_in_words, value.operands)))
 
 
 def arrange_leaf(array: Array, columns: int, inner: int, width: int) -> Array:

@@ -106,9 +106,11 @@ class _Winograd:
         self.weight_bytes = 4 * guess(sizes.product(shape))
         self.block = self.tile.rows * self._tiles_a_block()
         self.patches = scratch("patches", dtype, self.points, self.block * self.depth + _SKEW)
-        self.products = scratch(
-            "products", dtype, self.points, self.block * self.tile.width + _SKEW
-        )
+        self.pitch: Size = self.tile.width
+        self.products = scratch("products", dtype, self.points, self.block * self.pitch + _SKEW)
+        if self.across == 1 and self.depth >= self.tile.width:
+            # A row is not read again, so its products take its place, in lines already at hand.
+            self.products, self.pitch = self.patches, self.depth
 
     def _tiles_a_block(self) -> int:
         cache, tile_bytes = (
@@ -166,7 +168,7 @@ class _Winograd:
         cycles = self.points * tile.cycles(count, self.depth + 8, self.columns)
         flops = (4 if tile.pairs else 2) * self.points * count * self.depth * self.columns
         self.plan.stages.append(
-            Stage(split.tasks, cycles, body, [self.patches, self.products], flops)
+            Stage(split.tasks, cycles, body, [*dict.fromkeys([self.patches, self.products])], flops)
         )
 
     def _corner(self, e: Emitter, number: Size) -> Shape:
@@ -223,7 +225,7 @@ class _Winograd:
 
             def store(some: Rows) -> None:
                 for (row, sums), column in product(some, tile.columns()):
-                    e.store(self.products[point, row * tile.width + column], sums(column))
+                    e.store(self.products[point, row * self.pitch + column], sums(column))
 
             tile.sweep(e, rows, sizes.product(self.grid), operands, store)
 
@@ -233,7 +235,7 @@ class _Winograd:
         def channel(inside: Size, column: Size) -> None:
             def load(point: Shape) -> Expr:
                 plane = sizes.ravel(point, [rule.points for rule in rules])
-                return self.products[plane, row * self.tile.width + inside]
+                return self.products[plane, row * self.pitch + inside]
 
             def store(offset: Shape, value: Expr) -> None:
                 place = [i + k * axis.dilation for axis, i, k in zip(self.axes, corner[1:], offset)]
