@@ -38,7 +38,7 @@ class ThisMachine:
             content = run_job(job._replace(limit=min(job.limit, deadline - time.monotonic())))
             reply = decode(content)
             is_cut = isinstance(reply, OnnxKilnError) and time.monotonic() >= deadline
-            yield position, OutOfTime("the time for tuning is over") if is_cut else reply
+            yield position, OutOfTime() if is_cut else reply
 
 
 class Fleet:

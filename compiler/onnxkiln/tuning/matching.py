@@ -16,7 +16,7 @@ from onnxkiln.codegen.plan import Plan
 from onnxkiln.codegen.steps import Variant, Variants
 from onnxkiln_passes.fuse import VIEWS
 from onnxkiln_passes.ir.control import FUSED
-from onnxkiln_passes.ir.graph import Function, Node
+from onnxkiln_passes.ir.graph import Block, Function, Node
 from onnxkiln_passes.ir.op import TensorOp
 
 from .jobs import device_name
@@ -36,11 +36,13 @@ class Matches:
     unreadable: int  # Lines.
 
 
-def kernel_nodes(function: Function) -> Iterator[Node]:
-    for block in function.body.blocks():
-        for node in block.nodes:
-            if node.op is FUSED or (isinstance(node.op, TensorOp) and node.op not in VIEWS):
-                yield node
+def kernel_nodes(block: Block) -> Iterator[Node]:
+    for node in block.nodes:
+        if node.op is FUSED or (isinstance(node.op, TensorOp) and node.op not in VIEWS):
+            yield node
+        else:
+            for region in node.regions:
+                yield from kernel_nodes(region)
 
 
 def offers(plan: Plan | None, knobs: Setting) -> bool:
@@ -77,7 +79,7 @@ def match(
     foreign = {(c.kernel, c.hardware, c.size) for c in records.choices if not is_ours(c.hardware)}
 
     found, stale = {}, 0
-    for node in kernel_nodes(function):
+    for node in kernel_nodes(function.body):
         text = Kernel(node).text
         chosen = latest.pop(digest(text), {})
         usable = {

@@ -7,6 +7,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn, TypeVar
 
@@ -47,19 +48,17 @@ def run_forked(
             first = min(running, key=lambda reader: running[reader][2])
             ready = wait(list(running), max(running[first][2] - time.monotonic(), 0))
             reader = ready[0] if ready else first
-            result: _T | OnnxKilnError | None = None
-            position, pid, end = running[reader]
-            try:
-                if ready:
-                    (result,) = reader.recv()
-                elif end < deadline:
-                    result = Fail(f"it took over {limit:.0f} s")
-                else:
-                    result = OutOfTime("the time for tuning is over")
-            except (EOFError, OSError):
-                pass
+            position, _, end = running[reader]
+            answer = []
+            if ready:
+                with suppress(EOFError, OSError):  # It crashed.
+                    answer.append(reader.recv())
+            elif end < deadline:
+                answer.append(Fail(f"it took over {limit:.0f} s"))
+            else:
+                answer.append(OutOfTime())
             status = _end(reader, running.pop(reader)[1])
-            yield position, Fail(ending(status)) if result is None else result
+            yield position, answer[0] if answer else Fail(ending(status))
     finally:
         for reader, (_, pid, _) in running.items():
             _end(reader, pid)
@@ -77,11 +76,11 @@ def _answer(call: Callable[[], object], writer: Connection) -> NoReturn:
     try:
         die_with_parent()
         try:
-            writer.send([call()])
+            writer.send(call())
         except OnnxKilnError as error:
-            writer.send([error])
+            writer.send(error)
         except Exception as error:
-            writer.send([Fail(repr(error))])
+            writer.send(Fail(repr(error)))
     finally:
         os._exit(1)
 

@@ -91,11 +91,10 @@ def _parse(line: dict[str, Any]) -> Record:
     values["knobs"] = {k: tuple(v) if isinstance(v, list) else v for k, v in line["knobs"].items()}
     record = kind(**values)
     hash((record.kernel, record.hardware, *record.knobs.values()))  # They serve as keys.
-    numbers: list[object] = [record.size]
+    sound = isinstance(record.size, int) and record.size >= 0
     if isinstance(record, Trial):
-        numbers += [record.speedup, *record.features.values()]
-    sound = all(isinstance(x, int | float) and abs(x) < 2**63 for x in numbers)
-    if line["onnxkiln_records"] != VERSION or not sound or range(record.size).stop < 0:
+        sound &= 0 <= record.speedup < 1e30 and all(abs(x) < 1e30 for x in record.features.values())
+    if line["onnxkiln_records"] != VERSION or not sound:
         raise ValueError(line)
     return record
 

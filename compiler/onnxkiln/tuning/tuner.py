@@ -148,7 +148,10 @@ class Run:
             for x in given
         ] or [generate_feeds(imported.inputs, options.dims)]
         self.arguments = {"cases": cases, "threads": hardware.threads}
-        builder, nodes = Builder(generator, imported, folder), list(kernel_nodes(imported.function))
+        builder, nodes = (
+            Builder(generator, imported, folder),
+            list(kernel_nodes(imported.function.body)),
+        )
         with self._stage("Compiling the untuned model"):
             self.untuned = builder.model({}, nodes, self.deadline)
         with self._stage("Profiling the untuned model"):

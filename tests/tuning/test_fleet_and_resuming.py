@@ -1,0 +1,121 @@
+"""Real processes, which are killed. Everything listens on the loopback address."""
+
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from tools.command_line import refuse
+from tuning import dense
+
+import onnxkiln
+from onnxkiln.codegen.rpc import Address, count_workers
+from onnxkiln.tuning.records import read_records
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # What is killed cannot tidy up.
+    processes = []
+
+    def start(*arguments):
+        command = [sys.executable, "-m", "onnxkiln", *map(str, arguments)]
+        processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        with process:
+            process.kill()
+
+
+def wait_until(condition):
+    for _ in range(30_000):
+        if found := condition():
+            return found
+        time.sleep(0.01)
+    raise AssertionError("it never happened")
+
+
+def listening_address(process):
+    return Address.parse(process.stdout.readline().split()[-1])
+
+
+def descendants(pid):
+    children = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):
+            children += map(int, listing.read_text().split())
+    return [*children, *(lower for child in children for lower in descendants(child))]
+
+
+def is_running(pid):
+    with suppress(OSError):
+        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+    return False
+
+
+def kill_while_busy(process, depth):
+    """Nothing that it started may outlive it."""
+    started = wait_until(lambda: found if len(found := descendants(process.pid)) >= depth else None)
+    process.kill()
+    process.wait()
+    wait_until(lambda: not any(map(is_running, started)))
+
+
+def measured(records):
+    return read_records(records).trials if records.exists() else []
+
+
+@pytest.mark.long
+def test_a_fleet_survives_the_loss_of_a_worker(tmp_path, start):
+    (model := tmp_path / "model.onnx").write_bytes(dense.MODEL)
+    records, tracker = tmp_path / "r", listening_address(start("tracker", "--port", 0))
+    fleet = "--tracker", tracker, "--key", "pair"
+    assert "no worker with the key 'pair'" in refuse("tune", model, "--records", records, *fleet)
+    workers = [start("worker", *fleet) for _ in range(2)]
+    assert {tracker.host, *(listening_address(w).host for w in workers)} == {"127.0.0.1"}
+    wait_until(lambda: count_workers(tracker, "pair") == 2)
+
+    tuner = start("tune", model, "--records", records, "--trials", 8, "--threads", 1, *fleet)
+    wait_until(lambda: measured(records) or tuner.poll() is not None)
+    kill_while_busy(workers[0], depth=2)  # A session, and the job that it runs.
+    printed, _ = tuner.communicate()
+    assert (tuner.returncode, count_workers(tracker, "pair")) == (0, 1)
+    assert "8 trials" in printed
+    assert "0 failed" in printed
+    made = onnxkiln.compile(model, tmp_path / "m.kiln", records=records)
+    assert made.records.matched == 1
+    dense.assert_right(made.path, 1, 9)
+
+
+def test_a_tracker_that_is_not_there_is_named(tmp_path):
+    (model := tmp_path / "model.onnx").write_bytes(dense.MODEL)
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))  # Ours, and not listening.
+        port = held.getsockname()[1]
+        fleet = "--tracker", f"127.0.0.1:{port}", "--key", "pair"
+        error = refuse("tune", model, "--records", tmp_path / "r", *fleet)
+        assert f"Cannot reach a tracker on 127.0.0.1:{port}" in error
+
+
+@pytest.mark.long
+def test_a_killed_run_resumes(tmp_path, start):
+    (model := tmp_path / "model.onnx").write_bytes(dense.MODEL)
+    records = tmp_path / "r"
+    tuner = start("tune", model, "--records", records, "--threads", 1)
+    wait_until(lambda: len(measured(records)) >= 3 or tuner.poll() is not None)
+    kill_while_busy(tuner, depth=1)
+    before = measured(records)
+    settings = lambda trials: {frozenset(trial.knobs.items()) for trial in trials[1:]}
+    assert not read_records(records).choices
+
+    result = onnxkiln.tune(model, records, trials=3, threads=1)
+    after = measured(records)
+    assert (result.resumed, result.confirmed) == (len(settings(before)), True)
+    assert (after[: len(before)], len(after)) == (before, len(before) + 3)
+    assert len(settings(after)) >= len(settings(before)) + 2  # A leader may be measured again.
+    assert onnxkiln.compile(model, tmp_path / "m.kiln", records=records).records.matched == 1
