@@ -9,10 +9,13 @@ from .ir import primitives as p
 from .ir import sizes
 from .ir.graph import Node, Value
 from .ir.primitives import inverse, take
+from .ir.sizes import Size
 from .layout import NORMS, POINTWISE
 from .patterns import private, remake, reshaped, transposed
 from .regroup import factors
 from .rewrite import Kind, node_rule
+
+_FEW_ROWS = 16
 
 
 def _cut_axes(cut: Node) -> set[int]:
@@ -21,17 +24,19 @@ def _cut_axes(cut: Node) -> set[int]:
     return {axis for axis, spec in enumerate(whole) if spec != (0, 1, x.shape[axis])}
 
 
+def _is_few(count: Size, whole: Size) -> bool:
+    if not isinstance(count, int):  # Such as the last row, if there is one: min(n, 1).
+        return sizes.at_most(count, _FEW_ROWS) and not sizes.at_most(whole, _FEW_ROWS)
+    return not sizes.at_most(whole, 2 * count)
+
+
 def _source(cut: Node, *kinds: Kind) -> Node | None:
     """The node whose result only `cut` reads, if `cut` takes a few of its rows.
 
     A mere crop stays where it is, after the ops that fuse into a convolution.
     """
     (x,) = cut.operands
-    few = all(
-        isinstance(size := cut.result.shape[axis], int)
-        and not sizes.at_most(x.shape[axis], 2 * size)
-        for axis in _cut_axes(cut)
-    )
+    few = all(_is_few(cut.result.shape[axis], x.shape[axis]) for axis in _cut_axes(cut))
     return private(x, *kinds) if few else None
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from .constants import is_plain_weight
 from .ir import primitives as p
 from .ir.graph import Node, Value
-from .patterns import private, remake, reshaped
+from .patterns import made_by, private, remake, reshaped
 from .rewrite import node_rule, rule
 
 # Adding a larger number rounds bits away, which a model may do on purpose.
@@ -20,7 +20,7 @@ _LARGEST_SCALE = 2.0**40
 
 def _is_per_channel(x: Value, like: Value, limit: float) -> bool:
     """Whether `x` is a vector of numbers below `limit`, along the last axis of `like`."""
-    if x.data is None or not x.dtype.is_float or x.rank > like.rank:
+    if x.data is None or not x.dtype.is_float or x.rank > like.rank or like.rank == 0:
         return False
     fits = all(size == 1 for size in x.shape[:-1]) and x.count in (1, like.shape[-1])
     return fits and bool(np.all(np.abs(x.data) < limit))
@@ -63,12 +63,35 @@ def merge_biases(x: Value, second: Value) -> Value | None:
     return found[0].result + (_vector(found[1]) + _vector(second))
 
 
+def _scaled(x: Value) -> tuple[Value, Value] | None:
+    """The operand and its factor for each channel. Dequantising is left to round as it does."""
+    match private(x, "mul"):
+        case Node(_, [y, factor]) if factor.rank and not made_by(y, "cast") and y.shape == x.shape:
+            return (y, factor) if _is_per_channel(factor, y, _LARGEST_SCALE) else None
+    return None
+
+
+@node_rule("mul", "add")
+def merge_affine_steps(node: Node) -> Value | None:
+    """Such as a batch norm and a scale layer, where no product comes before them."""
+    x, amount = node.operands
+    scales = node.attrs["fn"] == "mul"
+    if not _is_per_channel(amount, x, _LARGEST_SCALE if scales else _LARGEST_SHIFT):
+        return None
+    if scales and (found := _scaled(x)):
+        return found[0] * (found[1] * amount)
+    match private(x, "add"):
+        case Node(_, [y, bias]) if _scaled(y) and _is_per_channel(bias, y, _LARGEST_SHIFT):
+            return y * amount + bias * amount if scales else y + (bias + amount)
+    return None
+
+
 @node_rule("add", "mul", "div")
 def channels_are_a_vector(node: Node) -> Value | None:
     x, constant = node.operands
-    if constant.rank < 2 or x.rank == 0 or not _is_per_channel(constant, x, np.inf):
+    if constant.rank < 2 or not _is_per_channel(constant, x, np.inf):
         return None
     return remake(node, x, _vector(constant))
 
 
-RULES = (scale_weights, merge_biases, channels_are_a_vector)
+RULES = (scale_weights, merge_biases, merge_affine_steps, channels_are_a_vector)

@@ -71,7 +71,8 @@ def test_links_and_blocks_point_somewhere(page):
     for elsewhere, language, _ in BLOCK.findall(text):
         assert language in ("sh", "python", "text", "c", "json", "toml", "diff")
         assert (ROOT / elsewhere).exists()
-    for link in re.findall(r"\]\((?!\w+:|#)([^)#]+)", BLOCK.sub("", text)):
+    prose = re.sub(r"`[^`\n]*`", "", BLOCK.sub("", text))
+    for link in re.findall(r"\]\((?!\w+:|#)([^)#]+)", prose):
         assert (page.parent / link).exists(), link
 
 
