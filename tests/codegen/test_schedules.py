@@ -1,0 +1,237 @@
+"""Seeded random layers, with default and with random knobs, against ONNX Runtime."""
+
+import os
+import random
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+
+import onnxkiln
+from onnxkiln.codegen.plan import Plan
+from onnxkiln_runtime import InferenceSession, SessionOptions
+
+SEEDS = int(os.environ.get("ONNXKILN_SCHEDULE_SEEDS", "14"))
+FIRST = int(os.environ.get("ONNXKILN_SCHEDULE_FIRST_SEED", "0"))
+
+
+class Case:
+    def __init__(self, seed):
+        self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
+        self.nodes, self.weights, self.inputs = [], [], {}
+        self.pick = lambda *options: self.random.choice(options)
+        self.sizes = [{}, {}, {}]
+
+    def size(self, low, high, free=None):
+        """A fixed size, or the name of one that differs from run to run."""
+        if not (self.random.random() < 0.5 if free is None else free):
+            return self.random.randint(low, high)
+        name = f"n{len(self.sizes[0])}"
+        for run, value in zip(self.sizes, (self.random.randint(low, high), low, high)):
+            run[name] = value
+        return name
+
+    def values(self, shape, dtype):
+        if dtype == "bool":
+            return self.rng.random(shape) < 0.8
+        if np.dtype(dtype).kind in "iu":
+            limits = np.iinfo(dtype)
+            return self.rng.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+        return self.rng.standard_normal(shape).astype(dtype)
+
+    def input(self, *shape, dtype="float32"):
+        self.inputs[name := f"x{len(self.inputs)}"] = shape, dtype
+        return name
+
+    def constant(self, array):
+        self.weights.append(numpy_helper.from_array(np.asarray(array), f"w{len(self.weights)}"))
+        return self.weights[-1].name
+
+    def weight(self, *shape, dtype="float32"):
+        return self.constant(self.values(shape, dtype))
+
+    def op(self, kind, *inputs, **attrs):
+        self.nodes.append(helper.make_node(kind, inputs, [f"v{len(self.nodes)}"], **attrs))
+        return self.nodes[-1].output[0]
+
+    def activation(self, x):
+        match self.pick("none", "relu", "silu"):
+            case "relu":
+                return self.op("Relu", x)
+            case "silu":
+                return self.op("Mul", x, self.op("Sigmoid", x))
+        return x
+
+    def conv(self, x, channels, filters, kernel, groups=1, **attrs):
+        w = self.weight(filters, channels // groups, *kernel)
+        attrs.setdefault("pads", [self.random.randint(0, k // 2) for k in kernel * 2])
+        return self.activation(self.op("Conv", x, w, self.weight(filters), group=groups, **attrs))
+
+    def model(self):
+        inputs = [
+            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(np.dtype(t)), shape)
+            for n, (shape, t) in self.inputs.items()
+        ]
+        output = onnx.ValueInfoProto(name=self.nodes[-1].output[0])
+        graph = helper.make_graph(self.nodes, "case", inputs, [output], self.weights)
+        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
+
+    def feeds(self):
+        for run in self.sizes:
+            yield {
+                name: self.values([run.get(n, n) for n in shape], dtype)
+                for name, (shape, dtype) in self.inputs.items()
+            }
+
+
+def matmul(c):
+    dtype = c.pick("float32", "float32", "float32", "float64", "int32")
+    lead, rows = [c.size(1, 3)] * c.pick(0, 1), c.size(1, c.pick(9, 300))
+    if c.pick(True, True, False):
+        depth, columns = c.pick((70, 50), (900, 700), (5, 130))
+        depth, columns = c.size(1, depth, False), c.size(3, columns, False)
+        b = c.weight(depth, columns, dtype=dtype)
+    else:
+        depth, columns = c.size(1, 70), c.size(3, 50)
+        b = c.input(*lead * c.pick(0, 1), depth, columns, dtype=dtype)
+    a = c.input(*lead, rows, depth, dtype=dtype)
+    y = c.op("MatMul", c.op("Abs", a) if c.pick(True, False) else a, b)
+    y = c.op("Add", y, c.input(rows, columns, dtype=dtype))
+    return c.activation(y) if dtype == "float32" else y
+
+
+def narrow_weights(c):
+    depth, columns = c.size(260, 400, False), c.size(260, 400, False)
+    if c.pick(True, False):
+        w = c.op("Cast", c.weight(depth, columns, dtype="float16"), to=onnx.TensorProto.FLOAT)
+    else:
+        w = c.op("DequantizeLinear", c.weight(depth, columns, dtype="int8"), c.weight(columns))
+    c.op("MatMul", c.input(c.size(1, 40, True), depth), w)
+
+
+def integer_product(c):
+    zero, kind = c.weight(dtype="uint8"), c.pick("int8", "uint8")
+    channels, filters = c.pick(3, 16, 32, 34, 37), c.size(3, 70, False)
+    if c.pick(True, False):
+        w = c.pick(c.weight, c.input)(channels, filters, dtype=kind)
+        c.op("MatMulInteger", c.input(c.size(1, 60), channels, dtype="uint8"), w, zero)
+    else:
+        x = c.input(c.size(1, 2), channels, c.size(9, 30), c.size(9, 30), dtype="uint8")
+        k, stride = c.pick(1, 3, 3), c.pick(1, 1, 2)
+        w = c.weight(filters, channels, k, k, dtype="uint8")
+        c.op("ConvInteger", x, w, zero, pads=[k // 2] * 4, strides=[stride] * 2)
+
+
+def direct_conv(c):
+    rank, groups = c.pick(1, 2, 2, 3), c.pick(1, 1, 2, 3)
+    channels, filters = (groups * c.size(1, 20, False) for _ in "io")
+    x = c.input(c.size(1, 3), channels, *(c.size(7, 14) for _ in range(rank)))
+    kernel, strides, dilations = (
+        [c.pick(*o) for _ in range(rank)] for o in ((1, 2, 3), (1, 2, 3), (1, 1, 2))
+    )
+    c.conv(x, channels, filters, kernel, groups, strides=strides, dilations=dilations)
+
+
+def winograd(c):
+    channels, filters = c.pick(16, 20, 33, 64), c.pick(12, 16, 24, 35, 64)
+    if c.pick(True, False, False):
+        x = c.input(c.size(1, 2), channels, c.size(60, 500))
+        attrs = c.pick({}, {"dilations": [c.pick(2, 3, 5)]}, {"strides": [2]})
+        c.conv(x, channels, filters, [c.pick(3, 4, 5, 7, 11)], **attrs)
+    else:
+        x = c.input(c.size(1, 3), channels, c.size(13, 45), c.size(13, 45))
+        attrs = c.pick({}, {}, {"dilations": [2, 2]}, {"strides": [2, 2]})
+        c.conv(
+            x, channels, filters, c.pick([3, 3], [3, 3], [5, 5], [2, 2], [1, 7], [3, 5]), **attrs
+        )
+
+
+def depthwise(c):
+    rank, channels = c.pick(1, 2, 2, 3), c.size(2, 40, False)
+    x = c.input(c.size(1, 2), channels, *(c.size(13, 30) for _ in range(rank)))
+    kernel, strides, dilations = (
+        [c.pick(*o) for _ in range(rank)] for o in ((1, 3, 5, 7), (1, 2), (1, 1, 2))
+    )
+    c.conv(x, channels, channels, kernel, channels, strides=strides, dilations=dilations)
+
+
+def expand_depthwise(c):
+    channels, wide = c.pick(3, 16, 21), c.pick(16, 29, 40, 96)
+    x = c.input(c.size(1, 2), channels, c.size(12, c.pick(20, 150)), c.size(12, c.pick(20, 150)))
+    first = {"kernel": [3, 3], "strides": [2, 2]} if channels == 3 else {"kernel": [1, 1]}
+    x, k = c.conv(x, channels, wide, **first), c.pick(3, 5)
+    c.conv(x, wide, wide, [k, k], wide, strides=[c.pick(1, 2)] * 2)
+
+
+def attention(c):
+    batch, heads = c.size(1, 2), c.size(1, 3, False)
+    queries, keys = (c.size(1, c.pick(8, 70, 300)) for _ in "qk")
+    depth, size = c.pick(8, 20, 64), c.pick(5, 32, 67)
+    q, k = (c.input(batch, heads, n, depth) for n in (queries, keys))
+    scores = c.op("MatMul", q, c.op("Transpose", k, perm=[0, 1, 3, 2]))
+    scores = c.op("Mul", scores, c.constant(np.float32(0.3)))
+    if c.pick(True, False):
+        scores = c.op("Add", scores, c.input(batch, 1, c.pick(1, queries), keys))
+    if c.pick(True, False):
+        lowest = c.constant(np.finfo(np.float32).min)
+        scores = c.op("Where", c.input(queries, keys, dtype="bool"), scores, lowest)
+    c.op("MatMul", c.op("Softmax", scores), c.input(batch, heads, keys, size))
+
+
+KINDS = [
+    matmul,
+    narrow_weights,
+    integer_product,
+    direct_conv,
+    winograd,
+    depthwise,
+    expand_depthwise,
+    attention,
+]
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(s, marks=[pytest.mark.long] * (s >= 2)) for s in range(FIRST, FIRST + SEEDS)],
+)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_random_layer_matches_onnx_runtime(kind, seed, tmp_path, monkeypatch):
+    kind(case := Case(seed))
+    if seed % 2:
+        default_knob = Plan.knob
+
+        def random_knob(plan, name, _, choices):
+            return default_knob(plan, name, random.Random(f"{seed}{name}").choice(choices), choices)
+
+        monkeypatch.setattr(Plan, "knob", random_knob)
+    model = case.model()
+    onnxkiln.compile(model, tmp_path / "layer.kiln")
+    plain = onnxruntime.SessionOptions()
+    plain.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    plain.intra_op_num_threads = 1
+    reference = onnxruntime.InferenceSession(_without_saturation(model), plain)
+    for feeds in case.feeds():
+        (expected,) = reference.run(None, feeds)
+        results = []
+        for threads in (1, 2, 5):
+            options = SessionOptions()
+            options.intra_op_num_threads = threads
+            results += InferenceSession(tmp_path / "layer.kiln", options).run(None, feeds)
+        for result in results:
+            tolerance = 2e-5 * np.abs(expected).max() if expected.dtype.kind == "f" else 0
+            np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, strict=True)
+
+
+def _without_saturation(model):
+    """ONNX Runtime's uint8 by int8 kernel saturates, so the reference multiplies in int32."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    if (node := model.graph.node[-1]).op_type == "MatMulInteger":
+        wide = [f"wide{k}" for k in range(3)]
+        nodes = [helper.make_node("Cast", [a], [b], to=6) for a, b in zip(node.input, wide)]
+        nodes.append(helper.make_node("Sub", [wide[0], wide[2]], ["centered"]))
+        nodes.append(helper.make_node("MatMul", ["centered", wide[1]], list(node.output)))
+        del model.graph.node[-1]
+        model.graph.node.extend(nodes)
+    return model.SerializeToString()
