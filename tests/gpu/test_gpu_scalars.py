@@ -17,9 +17,9 @@ FLOATS = np.concatenate([_SIZES, -_SIZES, [np.inf, -np.inf, np.nan]]).astype("f4
 UNARY = {
     **{
         name: getattr(np, name.lower())
-        for name in ("Exp Log Sqrt Sin Cos Tan Asin Acos Atan".split())
+        for name in (["Exp", "Log", "Sqrt", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan"])
     },
-    **{name: getattr(np, name.lower()) for name in ("Sinh Cosh Tanh Asinh Acosh Atanh".split())},
+    **{name: getattr(np, name.lower()) for name in (["Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"])},
     "Round": np.rint,
     "Neg": np.negative,
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),

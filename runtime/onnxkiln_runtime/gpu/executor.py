@@ -132,7 +132,7 @@ class Executor:
                 tensor, size = islice(words, 2)
                 if size < 0:
                     raise RuntimeException("A tensor's size is negative or overflows")
-                places[tensor] = offset, _ = _first_gap(places, size), size
+                places[tensor] = offset, _ = first_gap(places, size), size
                 end = max(end, offset + padded(size))
             elif (launch := self._read_launch(words, places)).entry.tf32 in (
                 None,
@@ -188,7 +188,7 @@ class Executor:
         self.device.write(self._arena._replace(size=used), live)
 
 
-def _first_gap(places: Places, size: int) -> int:
+def first_gap(places: Places, size: int) -> int:
     start = 0
     for offset, taken in sorted(places.values()):
         if offset - start >= padded(size):

@@ -1,0 +1,206 @@
+"""The CUDA provider against a fake driver: tensor cores, graphs, options, DLPack and failures."""
+
+import gc
+import weakref
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tvm_ffi
+
+import onnxkiln
+import onnxkiln_runtime as rt
+from onnxkiln_runtime.artifact import Artifact
+from onnxkiln_runtime.errors import EPFail, InvalidArgument, Unsupported
+from onnxkiln_runtime.gpu import executor
+from tests.frontend.model_runs import assert_close, normal, parse
+
+from .gpu_models import W, dense, dense_of
+
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("fake")]
+
+CUDA = "CUDAExecutionProvider"
+X = normal(9, 24)
+
+
+@pytest.fixture
+def session(build):
+    path = build(dense(), "cuda")
+    return lambda **options: rt.InferenceSession(path, providers=[(CUDA, options)])
+
+
+def instructions(path):
+    artifact = Artifact(path)
+    places = (function["code"][1] for function in artifact.manifest.device["functions"])
+    text = b"".join(artifact.weights[offset : offset + size] for offset, size, _ in places)
+    return {word.decode() for word in text.split() if word.startswith(b"mma.sync")}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "short"), [("float16", "f2", "f16"), ("bfloat16", ml_dtypes.bfloat16, "bf16")]
+)
+def test_half_precision_products_use_tensor_cores(build, name, dtype, short):
+    x, w, bias = (normal(*shape).astype(dtype) for shape in [(70, 45), (75, 45), (75,)])
+    graph = f"g ({name}[n, 45] x) => ({name}[n, 75] y) {{ y = Gemm<transB = 1>(x, w, bias) }}"
+    path = build(parse(graph, w=w, bias=bias), "cuda")
+    assert instructions(path) == {f"mma.sync.aligned.m16n8k16.row.col.f32.{short}.{short}.f32"}
+    expected = (x.astype("f8") @ w.astype("f8").T + bias.astype("f8")).astype(dtype)
+    assert_close(
+        rt.InferenceSession(path).run(None, {"x": x})[0],
+        expected,
+        float(ml_dtypes.finfo(dtype).eps),
+    )
+
+
+def test_a_half_precision_convolution_uses_tensor_cores(build):
+    x, w = normal(1, 5, 6, 7).astype("f2"), normal(9, 5, 3, 3).astype("f2")
+    graph = "g (float16[1, 5, 6, 7] x) => (float16[1, 9, 4, 5] y) { y = Conv(x, w) }"
+    path = build(parse(graph, w=w), "cuda")
+    assert instructions(path) == {"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"}
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype("f8"), (3, 3), (2, 3))
+    expected = np.einsum("nchwij,ocij->nohw", windows, w.astype("f8")).astype("f2")
+    assert_close(rt.InferenceSession(path).run(None, {"x": x})[0], expected, 1e-3)
+
+
+def test_float32_is_exact_unless_tf32_is_asked_for(build):
+    graph = "g (float[n, 24] x) => (float[n, 40] y) { wide = Cast<to = 1>(w) y = MatMul(x, wide) }"
+    path, exact = build(parse(graph, w=W.astype("f2")), "cuda"), X.astype("f8") @ W.astype("f2")
+    errors = []
+    for options in ({}, {"use_tf32": 1}):
+        (y,) = rt.InferenceSession(path, providers=[(CUDA, options)]).run(None, {"x": X})
+        errors.append(np.linalg.norm(y - exact) / np.linalg.norm(exact))
+    assert errors[0] < 1e-6 < 1e-5 < errors[1] < 5e-4
+
+
+def test_each_shape_that_returns_gets_one_graph_from_a_bounded_cache(session, fake, monkeypatch):
+    monkeypatch.setattr(executor, "MOST_BATCHES", 3)
+    running = session()
+    for rows in (9, 8, 7, 6, 5):
+        for turn in range(3):
+            x = normal(rows, 24, seed=turn)
+            assert_close(running.run(None, {"x": x})[0], dense_of(x))
+    assert (fake["cuGraphInstantiateWithFlags"], fake["graphs"]) == (5, 3)
+    assert fake["cuGraphLaunch"] >= 9
+    assert fake["uploaded"] < 2 * W.nbytes + 3 * 35 * 24 * 4 + 4096  # The weights went up once.
+
+
+def test_graphs_can_be_turned_off_and_the_stream_chosen(session, fake):
+    from cuda.bindings import driver
+
+    running = session()
+    with running._program.device.using():
+        _, stream = driver.cuStreamCreate(0)
+    running = session(enable_cuda_graph=False, user_compute_stream=int(stream))
+    for _ in range(3):
+        assert_close(running.run(None, {"x": X})[0], dense_of(X))
+    assert (fake["cuGraphLaunch"], fake["last stream"]) == (0, int(stream))
+    with running._program.device.using():
+        running.close()
+        assert driver.cuStreamDestroy(stream) == (0,)  # It was still the user's.
+
+
+def test_closing_releases_everything_with_no_collector(session, fake):
+    before = fake["held"]
+    gc.disable()
+    try:
+        with session() as running:
+            for _ in range(3):
+                running.run(None, {"x": X})
+            assert fake["held"] > before
+        assert fake["held"] == before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "cuStreamCreate",
+        "cuMemAlloc",
+        "cuMemcpyHtoDAsync",
+        "cuModuleLoadData",
+        "cuLaunchKernel",
+        "cuGraphAddKernelNode",
+        "cuGraphLaunch",
+        "cuStreamSynchronize",
+    ],
+)
+def test_a_failed_driver_call_is_named_and_leaks_nothing(session, fake, call):
+    before, fake[f"fail {call}"] = fake["held"], 2
+    with pytest.raises(EPFail, match="failed with CUDA_ERROR_OUT_OF_MEMORY"), session() as running:
+        for _ in range(3):
+            running.run(None, {"x": X})
+    gc.collect()
+    assert fake["held"] == before and fake[call] == 1
+
+
+def test_the_code_suits_the_gpu(build, fake):
+    path = build(dense(), "cuda", gpu_arch="sm_86")
+    for fake["architecture"], form in ((89, "cubins"), (120, "PTX")):
+        assert fake[form] == 0
+        assert_close(rt.InferenceSession(path).run(None, {"x": X})[0], dense_of(X))
+        assert fake[form] == 2
+    fake["architecture"] = 75
+    with pytest.raises(EPFail, match="--gpu-arch sm_75"):
+        rt.InferenceSession(path)
+    assert instructions(build(dense(), "cuda")) == set()
+    with pytest.raises(Unsupported, match=r"'sm_12'.*sm_90"):
+        build(dense(), "cuda", gpu_arch="sm_12")
+
+
+def test_an_onnx_file_runs_on_the_gpu_if_there_is_one(build, fake):
+    model, path = dense().SerializeToString(), build(dense(), "cuda")
+    assert rt.get_available_providers()[0] == CUDA
+    running = onnxkiln.InferenceSession(model, providers=[CUDA])
+    assert running.get_providers()[0] == CUDA
+    assert_close(running.run(None, {"x": X})[0], dense_of(X))
+    for name, value in (("version", 12080), ("devices", 0)):
+        fake[name] = value
+        with pytest.raises(EPFail, match="Install NVIDIA's driver"):
+            rt.InferenceSession(path)
+    with pytest.warns(UserWarning, match="Install NVIDIA's driver"):
+        assert CUDA not in onnxkiln.InferenceSession(model, providers=[CUDA]).get_providers()
+
+
+def test_bound_tensors_never_cross_to_the_host(session, fake):
+    running, x = session(), rt.OrtValue.ortvalue_from_numpy(X, "cuda")
+    binding = running.io_binding()
+    binding.bind_input("x", "cuda", 0, np.float32, X.shape, x.data_ptr())
+    binding.bind_output("y", "cuda")
+    running.run_with_iobinding(binding)
+    fake["uploaded"] = fake["downloaded"] = 0
+    binding.synchronize_inputs()
+    running.run_with_iobinding(binding)
+    assert (fake["uploaded"], fake["downloaded"]) == (0, 0)
+    assert_close(binding.get_outputs()[0].numpy(), dense_of(X))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i8", "bool", ml_dtypes.bfloat16])
+def test_tensors_cross_by_dlpack_with_no_copy(dtype):
+    array = (X > 0).astype(dtype)
+    value = rt.OrtValue.ortvalue_from_numpy(array, "cuda")
+    memory, address = weakref.ref(value.tensor().region.memory), value.data_ptr()
+    theirs = tvm_ffi.from_dlpack(value)
+    described = (theirs.data_ptr(), tuple(theirs.shape), str(theirs.dtype), str(theirs.device))
+    assert described == (address, X.shape, array.dtype.name, "cuda:0")
+    back = rt.OrtValue.from_dlpack(theirs)
+    del value, theirs
+    assert (back.data_ptr(), back.device_name()) == (address, "cuda")
+    assert_close(back.numpy(), array)
+    back.close()
+    assert memory() is None
+
+
+def test_a_strided_tensor_is_refused():
+    from onnxkiln_runtime.gpu.dlpack import _inside
+
+    class Transposed:
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, stream):
+            _inside(capsule := X.T.__dlpack__()).device_type = 2
+            return capsule
+
+    with pytest.raises(InvalidArgument, match="contiguous"):
+        rt.OrtValue.from_dlpack(Transposed())
