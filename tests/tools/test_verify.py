@@ -9,7 +9,7 @@ import pytest
 from command_line import DIGITS, IMAGES, attempt, document, refuse, succeed
 
 from onnxkiln import driver
-from onnxkiln.verify import reference
+from onnxkiln.verify import parts, reference
 from onnxkiln_passes import manager
 from onnxkiln_passes.ir import ops
 from onnxkiln_passes.ir.graph import Node
@@ -108,6 +108,15 @@ def test_a_bug_after_the_passes_is_blamed_on_code_generation(model, monkeypatch)
     spoiled = lambda function, **options: (spoil(function), plan_memory(function, **options))[1]
     monkeypatch.setattr(driver, "plan_memory", spoiled)
     assert divergence(model)["stage"] == "code generation"
+
+
+def test_a_large_part_keeps_its_weights_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "MOST_INLINE_BYTES", 0)
+    whole, feeds, part = parts.Whole(DIGITS, {}, ()), dict(np.load(IMAGES)), tmp_path / "part.onnx"
+    for _ in range(2):
+        whole.save_part(part, ["probabilities"], feeds)
+    assert part.stat().st_size < part.with_suffix(".data").stat().st_size < DIGITS.stat().st_size
+    np.testing.assert_equal(*(reference.run_reference(path, feeds) for path in (part, DIGITS)))
 
 
 def test_kept_tensors_are_compared_too(model):

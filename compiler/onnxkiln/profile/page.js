@@ -71,7 +71,7 @@ function drawGraph() {
     const node = mark(graph, "g", kernel, { transform: `translate(${corner(kernel)})` });
     const cost = `${kernel.index} · ${duration(kernel.seconds)} · ${percent(kernel.share)}`;
     add(node, "rect", { width, height, rx: 5, fill: heat(kernel) });
-    add(node, "text", { x: 7, y: 15, class: "name" }, clipped(operators(kernel), 23));
+    add(node, "text", { x: 7, y: 15, class: "name" }, clipped(operators(kernel), 20));
     add(node, "text", { x: 7, y: 29 }, cost);
   }
 }
