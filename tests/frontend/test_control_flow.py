@@ -63,6 +63,25 @@ def test_shape_arithmetic_stays_symbolic():
     assert [node.op.name for node in body.nodes] == ["reshape"]
 
 
+@pytest.mark.parametrize(
+    ("formula", "stays_symbolic"),
+    [
+        ("f = Mul(size, half)", True),
+        ("q = Div(size, three) c = Ceil(q) f = Mul(c, three)", True),
+        ("d = Sub(size, three) q = Div(d, half) s = Add(q, three) f = Add(s, three)", True),
+        ("f = Mul(size, inexact)", False),
+        ("q = Div(size, three) f = Mul(q, three)", False),
+    ],
+)
+def test_exact_float_arithmetic_on_sizes_stays_symbolic(agree, formula, stays_symbolic):
+    nodes = f"s0 = Shape(x) size = Cast<to = 1>(s0) {formula} n = Cast<to = 7>(f)"
+    numbers = {"half": np.float32(0.5), "three": np.float32(3), "inexact": np.float32(0.7)}
+    model = parse(f"g (float[k] x) => (y) {{ {nodes} y = ConstantOfShape(n) }}", **numbers)
+    built = [node.op for node in import_model(model).function.body.nodes]
+    assert (control.BIND_DIM not in built) == stays_symbolic
+    agree(model, *({"x": normal(k)} for k in range(31)))
+
+
 def test_one_size_from_data_leaves_the_others_known(agree):
     model = parse(
         """g (float[1,8] x, int64[1] n) => (y) {

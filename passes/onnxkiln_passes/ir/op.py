@@ -20,6 +20,7 @@ OPS: dict[str, Op] = {}
 
 # Results this small fold as they are built, because a model's shape arithmetic needs them.
 EAGER_ELEMENTS = 256
+_EAGER_SIZES = 32  # Fewer if they are symbolic, because formulas spell those out one by one.
 
 
 class Op:
@@ -66,7 +67,8 @@ class TensorOp(Op):
         if not isinstance(self, Composite) and all(x.data is not None for x in operands):
             # An error is left to run time, where the branch that holds it may never be taken.
             with contextlib.suppress(NotConstantError, IRError):
-                if Value(type_).count in range(EAGER_ELEMENTS + 1):
+                symbolic = any(x.data is not None and x.data.dtype == object for x in operands)
+                if Value(type_).count in range((_EAGER_SIZES if symbolic else EAGER_ELEMENTS) + 1):
                     return Value(type_, data=self.compute(operands, attrs))
         return self.append(operands, attrs, [type_])[0]
 

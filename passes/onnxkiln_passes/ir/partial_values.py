@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import NamedTuple
 
 import numpy as np
 
 from . import primitives as p
 from . import scalars, sizes
-from .dtypes import BOOL, I32, I64
+from .dtypes import BOOL, I32, I64, Array
 from .errors import IRError
+from .float_sizes import truncated
 from .graph import Value
 from .op import TensorOp
 from .sizes import Size
@@ -39,13 +39,26 @@ def elements_of(x: Value) -> list[Size | Element]:
 
     def computed(value: Value, depth: int) -> Value | None:
         node = value.producer
-        if node and node.op in _FOLLOWED and depth and all(map(_is_followed, node.operands)):
-            assert isinstance(node.op, TensorOp)
-            operands = [as_constant(operand, depth - 1) for operand in node.operands]
-            with contextlib.suppress(scalars.NotConstantError, IRError):
-                if _is_followed(value):
-                    return Value(value.type, data=node.op.compute(operands, node.attrs))
-        return None
+        if not (node and node.op in _FOLLOWED and depth and _is_followed(value)):
+            return None
+
+        def integers(operand: Value) -> Array:
+            if not _is_followed(operand):
+                raise scalars.NotConstantError
+            return np.asarray(as_constant(operand, depth - 1).data)
+
+        assert isinstance(node.op, TensorOp)
+        try:
+            if (
+                node.attrs.get("fn") == "cast"
+                and node.operands[0].dtype.is_float
+                and value.dtype is not BOOL
+            ):
+                return Value(value.type, data=truncated(node.operands[0], integers, _DEEPEST))
+            operands = [Value(operand.type, data=integers(operand)) for operand in node.operands]
+            return Value(value.type, data=node.op.compute(operands, node.attrs))
+        except (scalars.NotConstantError, IRError):
+            return None
 
     def unknown(value: Value) -> Value:
         symbols = np.empty(value.shape, object)  # type: ignore[type-var]

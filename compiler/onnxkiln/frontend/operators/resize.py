@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import reduce
 from typing import Any
 
@@ -19,9 +18,6 @@ from ..indices import along, checked_size, element, ramp, single, size_of
 from ..registry import Static, converts
 from .arithmetic import clamp, like
 from .reductions import sum_over
-
-# float32 multiplies a size exactly by a fraction with a denominator up to this.
-_EXACT_DENOMINATOR = 256
 
 
 def _floor(x: Value) -> Value:
@@ -156,10 +152,6 @@ class _Method:
 
 def _scaled_size(size: Size, scale: Value) -> Size:
     control.check(single(ops.to_sizes(scale > 0)), "a scale must be positive")
-    if (number := _number(scale)) is not None:
-        ratio = Fraction(number)
-        if ratio.denominator <= _EXACT_DENOMINATOR:
-            return size * ratio.numerator // ratio.denominator
     return size_of(ops.from_size(size, F32) * scale)
 
 
