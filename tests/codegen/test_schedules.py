@@ -224,6 +224,22 @@ def test_a_random_layer_matches_onnx_runtime(kind, seed, tmp_path, monkeypatch):
             np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, strict=True)
 
 
+@pytest.mark.parametrize(("space", "kernel"), [((24, 27), [3, 3]), ((200,), [7])])
+def test_an_infinity_or_nan_reaches_only_the_windows_that_hold_it(space, kernel, tmp_path):
+    case = Case(0)
+    x, pads = case.input(2, 32, *space), [k // 2 for k in kernel * 2]
+    case.op("Conv", x, case.weight(24, 32, *kernel), pads=pads)
+    onnxkiln.compile(model := case.model(), tmp_path / "conv.kiln")
+    session = InferenceSession(tmp_path / "conv.kiln")
+    assert "winograd" in [step.schedule for step in session.manifest.steps]
+    feeds = next(case.feeds())
+    spots = case.rng.choice(feeds[x].size, 15, replace=False)
+    feeds[x].flat[spots] = [np.nan, np.inf, -np.inf] * 5
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    assert 0.02 < np.isinf(expected).mean() < 0.5
+    np.testing.assert_allclose(session.run(None, feeds)[0], expected, rtol=0, atol=1e-3)
+
+
 def _without_saturation(model):
     """ONNX Runtime's uint8 by int8 kernel saturates, so the reference multiplies in int32."""
     model = onnx.ModelProto.FromString(model.SerializeToString())

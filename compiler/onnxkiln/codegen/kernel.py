@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from onnxkiln_passes.fuse import POINTWISE, extract, is_anchor
@@ -26,6 +26,7 @@ class Kernel:
     """Its symbols are renamed in order of appearance, so that like layers are one kernel."""
 
     def __init__(self, node: Node) -> None:
+        self.arguments: Sequence[Value]
         region, self.arguments = (
             (node.regions[0], node.operands) if node.op is FUSED else extract([node])
         )
@@ -83,9 +84,7 @@ class Kernel:
                 continue
             index = _forward(node, source, known[source][0])
             operands = [
-                Formula(x.dtype, x.shape, lambda _, x=x: known[x][1])
-                if x in known
-                else self.formulas[x]  # type: ignore[misc]
+                _everywhere(x, known[x][1]) if x in known else self.formulas[x]
                 for x in node.operands
             ]
             assert isinstance(node.op, FormulaOp)
@@ -109,6 +108,10 @@ def _as_series(x: Value) -> tuple[int, int] | None:
 
 def _series_formula(x: Value, first: int, step: int) -> Formula:
     return Formula(U8, x.shape, lambda i: const(first + step * sizes.ravel(i, x.shape), U8))
+
+
+def _everywhere(x: Value, element: Expr) -> Formula:
+    return Formula(x.dtype, x.shape, lambda _: element)
 
 
 def _forward(node: Node, source: Value, index: Shape) -> Shape:
@@ -137,7 +140,7 @@ def _renamed(region: Block, names: Mapping[Symbol, sizes.Size]) -> Block:
         data = x.data
         if data is not None and data.dtype == object:
             data = data.copy()
-            data.flat = substitute(tuple(data.flat), names)
+            data.flat[:] = substitute(tuple(data.flat), names)
         return Value(retyped(x), data=data)
 
     block = Block([Value(retyped(x)) for x in region.params])

@@ -20,7 +20,7 @@ X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
 _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
-_LEVELS = {
+_LEVELS: dict[str, dict[str, tuple[str, ...]]] = {
     X86: {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "x86-64": ()},
     ARM: {"generic": ("neon",)},
 }

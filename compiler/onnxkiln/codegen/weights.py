@@ -52,7 +52,7 @@ class Weights:
             whole = evaluate(formulas.get(result) or literal(result), arrays)
             return packed.arrange(whole, *packed.options)
 
-        return self._add(key, *static([byte_size(buffer)]), make)
+        return self._add(key, static([byte_size(buffer)])[0], make)
 
     def chunks(self) -> Iterator[Array | bytes]:
         for nbytes, make in self._makers:

@@ -70,7 +70,7 @@ class Strips:
         channels: tuple[Size, Size],
         load: Callable[[Shape], Expr],
     ) -> None:
-        """One strip of a row (an index without its last two axes), for `(first, count)` channels."""
+        """One strip of a row (an index less its last two axes), for `(first, count)` channels."""
 
         def run(start: Size, length: int, *, guarded: bool) -> None:
             def vector(offset: Size) -> None:

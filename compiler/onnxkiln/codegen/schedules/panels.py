@@ -91,7 +91,7 @@ def panels(plan: Plan, node: Node, layout: Layout, tile: Tile) -> Panels:
 
 
 def arrange_panels(array: Array, view: tuple[int, ...], width: int, run: int, dtype: str) -> Array:
-    """`[batch, taps, depth, groups, columns]` as panels, with `run` steps of each column together."""
+    """`[batch, taps, depth, groups, columns]` as panels, a column's steps in runs of `run`."""
     batch, taps, depth, groups, columns = view
     array = array.reshape(view)
     if depth % run or columns % width:
@@ -148,7 +148,7 @@ def _copied(plan: Plan, formula: Formula, layout: Layout, tile: Tile, shape: Sha
 
 
 def _decoded(plan: Plan, formula: Formula, layout: Layout, tile: Tile) -> Panels | None:
-    """Weights that a formula widens, as from float16 or int4, stay narrow: its leaves are packed."""
+    """Weights that a formula widens, as from float16 or int4, stay narrow: its leaves pack."""
     index = grid(formula.shape)
     value, column = formula.element(index), sizes.as_symbol(index[-1])
     loads = list(loads_in(value))

@@ -193,8 +193,11 @@ class Tile:
             margins = [options[0] - count] if len(options) > 1 else []
             e.choose(margins, lambda: multiply(options[0]), lambda: pick(options[1:]))
 
+        def row_at(i: Size) -> Callable[[Size], Expr]:
+            return lambda column: results[i, column]
+
         def store_rows(start: Size, rows: int) -> None:
-            store([(first + start + i, lambda j, i=i: results[start + i, j]) for i in range(rows)])  # type: ignore[misc]
+            store([(first + start + i, row_at(start + i)) for i in range(rows)])
 
         pick(heights)
         if inline:

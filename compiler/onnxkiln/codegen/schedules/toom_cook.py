@@ -1,4 +1,4 @@
-"""Winograd's minimal filtering along one axis: `outputs` results of `taps` taps in `points` products.
+"""Winograd's minimal filtering on one axis: `outputs` sums of `taps` taps in `points` products.
 
 The polynomials are evaluated at zero, at pairs of opposite points, and at infinity.
 """

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import product
+from operator import add
 
 import numpy as np
 
@@ -58,7 +60,7 @@ def _stays_exact(plan: Plan, node: Node) -> bool:
 
 
 def arrange_filters(w: Array, axes: Sequence[Axis], width: int) -> Array:
-    """`[*kernel, C, O]` as `[panels, points, pieces * C, width]`. Integers are doubled each axis."""
+    """`[*kernel, C, O]` as `[panels, points, pieces * C, width]`. Each axis doubles integers."""
     dtype, run = w.dtype.str, 2 if w.dtype.kind == "i" else 1
     for position, axis in enumerate(axes):
         taps = axis.tap_table()
@@ -98,7 +100,8 @@ class _Winograd:
         self.grid = (batch, *(axis.patches(size) for axis, size in zip(axes, self.space)))
         self.across = sizes.ceil_divide(self.columns, self.tile.width)
         shape = (self.across * self.points, self.depth, self.tile.width)
-        plan.replaced.add((node, 1))
+        if self.tile.pairs:  # Otherwise the filters as given are kept too, for `_redo`.
+            plan.replaced.add((node, 1))
         self.filters = plan.pack(
             node.operands[1], dtype, shape, arrange_filters, tuple(axes), self.tile.width
         )
@@ -163,7 +166,7 @@ class _Winograd:
                 panel = e.index(first_panel + step, self.across)
                 self._multiply(e, panel, rows)
                 with e.loop(rows) as row:
-                    self._transform_output(e, row, self._corner(e, first + row), panel)
+                    self._finish(e, row, self._corner(e, first + row), panel)
 
         cycles = self.points * tile.cycles(count, self.depth + 8, self.columns)
         flops = (4 if tile.pairs else 2) * self.points * count * self.depth * self.columns
@@ -229,6 +232,39 @@ class _Winograd:
 
             tile.sweep(e, rows, sizes.product(self.grid), operands, store)
 
+    def _finish(self, e: Emitter, row: Size, corner: Shape, panel: Size) -> None:
+        if self.tile.pairs:
+            self._transform_output(e, row, corner, panel)
+            return
+        # Every element of a patch reaches the first, second or last point of each axis.
+        counts = [axis.points for axis in self.axes]
+        points = product(*(sorted({0, 1 % count, count - 1}) for count in counts))
+        total = reduce(
+            add, (self.products[sizes.ravel(p, counts), row * self.pitch] for p in points)
+        )
+        with e.when(abs(total) < math.inf):
+            self._transform_output(e, row, corner, panel)
+        with e.otherwise():
+            self._redo(e, corner, panel)
+
+    def _redo(self, e: Emitter, corner: Shape, panel: Size) -> None:
+        """The transforms spread an infinity or NaN over the patch, so it is convolved directly."""
+        direct = self.plan.kernel.formulas[self.node.result]
+        with e.loops([axis.outputs for axis in self.axes]) as offset:
+            place = self._output_place(corner, offset)
+
+            def store(columns: Sequence[tuple[Size, Size]]) -> None:
+                index = (corner[0], *place, columns[0][1])
+                e.store(*self.plan.kernel.finish(index, e.let(direct[index])))
+
+            e.choose(
+                [size - 1 - i for size, i in zip(self.space, place)],
+                lambda: self.tile.each_column(e, panel, self.columns, store, unrolled=False),
+            )
+
+    def _output_place(self, corner: Shape, offset: Sequence[Size]) -> list[Size]:
+        return [i + k * axis.dilation for axis, i, k in zip(self.axes, corner[1:], offset)]
+
     def _transform_output(self, e: Emitter, row: Size, corner: Shape, panel: Size) -> None:
         rules = [axis.rule for axis in self.axes]
 
@@ -238,7 +274,7 @@ class _Winograd:
                 return self.products[plane, row * self.pitch + inside]
 
             def store(offset: Shape, value: Expr) -> None:
-                place = [i + k * axis.dilation for axis, i, k in zip(self.axes, corner[1:], offset)]
+                place = self._output_place(corner, offset)
                 margins = [size - 1 - i for size, i in zip(self.space, place)]
                 index = (corner[0], *place, column)
                 value = value >> len(rules) if self.tile.pairs else value

@@ -20,7 +20,7 @@ from .toom_cook import POINT_COUNTS, ToomCook
 
 _MOST_POINTS = 36  # Larger patches lose too much accuracy.
 _BYTES_A_CYCLE = 6  # What one core reads from main memory, which is where large weights are.
-_TRANSFORM_CYCLES = 2.5  # For one vector at one point of a patch.
+_TRANSFORM_CYCLES = 3  # For one vector at one point of a patch.
 _TYPICAL_POSITIONS = 1024  # In a map whose size only a run knows.
 _WORTHWHILE = 0.85
 
@@ -48,8 +48,8 @@ class Axis:
 
     def tap_table(self) -> Array:
         """For each piece, the taps of the whole filter that it holds."""
-        piece, tap = np.ogrid[: self.pieces, : self.taps]
-        return piece * self.taps + tap if self.stride == 1 else piece + tap * self.stride
+        taps = np.arange(self.pieces * self.taps)
+        return taps.reshape(self.pieces, self.taps, order="C" if self.stride == 1 else "F")
 
     def patches(self, size: Size) -> Size:
         return sizes.ceil_divide(size, self.outputs * self.dilation) * self.dilation
@@ -88,7 +88,7 @@ def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
         depth = channels * math.prod(axis.pieces for axis in axes)
         vectors = math.ceil(depth / lanes) + math.ceil(columns / lanes)
         strided = any(axis.stride > 1 for axis in axes)
-        copying = images * math.prod(extents) * depth * (0.3 if channels >= lanes else 1) * strided
+        copying = images * math.prod(extents) * depth * (0.8 if channels >= lanes else 1) * strided
         transforms = rows * vectors * _TRANSFORM_CYCLES
         return (
             math.prod(a.points for a in axes) * (product_cycles(rows, depth) + transforms) + copying
