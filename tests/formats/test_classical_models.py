@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from formats.engines import ML, Reference, assert_agrees, assert_close, normal, one_node
+from onnx import TensorProto, helper
 from onnxmltools import convert_xgboost
 from onnxmltools.convert.common import data_types as xgboost_types
 from skl2onnx import convert_sklearn, to_onnx
@@ -152,3 +153,57 @@ def test_a_tree_with_a_cycle_is_refused(engine):
     attrs = {f"nodes_{name}": column for name, column in columns.items()}
     with pytest.raises(OnnxKilnError, match="cycle"):
         engine(one_node("TreeEnsembleRegressor", TEST, domain=ML, **attrs)[0])
+
+
+def stumps(class_ids, weights, **attrs):
+    """One split, whose two leaves vote for `class_ids`."""
+    columns = {"treeids": [0] * 3, "nodeids": [0, 1, 2], "featureids": [1] * 3}
+    columns |= {"truenodeids": [1, 0, 0], "falsenodeids": [2, 0, 0], "values": [0.1, 0, 0]}
+    columns |= {"modes": ["BRANCH_GT", "LEAF", "LEAF"]}
+    attrs |= {f"nodes_{name}": column for name, column in columns.items()}
+    votes = {"class_ids": class_ids * 2, "class_nodeids": sorted([1, 2] * len(class_ids))}
+    return attrs | votes | {"class_treeids": [0] * len(weights), "class_weights": weights}
+
+
+ROW = normal(6).tolist()
+TWO, THREE = {"classlabels_strings": ["no", "yes"]}, {"classlabels_strings": list("abc")}
+WRITTEN_BY_OTHER_EXPORTERS = [
+    ("TreeEnsembleClassifier", stumps([0], [0.2, 0.7], **TWO)),
+    ("TreeEnsembleClassifier", stumps([0], [-0.2, 0.3], **TWO)),
+    ("TreeEnsembleClassifier", stumps([0], [-0.2, 0.3], post_transform="LOGISTIC", **TWO)),
+    ("TreeEnsembleClassifier", stumps([0], [0.2, 0.8], post_transform="PROBIT", **THREE)),
+    (
+        "TreeEnsembleClassifier",
+        stumps([0, 2], [1.0, 2, 4, 3], post_transform="SOFTMAX_ZERO", **THREE),
+    ),
+    ("LinearClassifier", {"coefficients": ROW, "intercepts": [0.1], **TWO}),
+    (
+        "SVMClassifier",
+        {"coefficients": normal(18).tolist(), "rho": [0.1], "kernel_params": [0.0] * 3, **THREE},
+    ),
+    ("SVMRegressor", {"coefficients": ROW, "rho": [0.1], "kernel_params": [0.0] * 3}),
+    ("LinearRegressor", {"coefficients": ROW * 2, "targets": 2, "post_transform": "LOGISTIC"}),
+    ("Normalizer", {"norm": "MAX"}),
+    ("FeatureVectorizer", {"inputdimensions": [8]}),
+    ("Imputer", {"imputed_value_floats": [9.0], "replaced_value_float": float(TEST[0, 0])}),
+]
+
+
+@pytest.mark.parametrize(("op_type", "attrs"), WRITTEN_BY_OTHER_EXPORTERS)
+def test_single_operators(engine, op_type, attrs):
+    outputs = 1 + op_type.endswith("Classifier")
+    assert_agrees(engine, *one_node(op_type, TEST, domain=ML, outputs=outputs, **attrs))
+
+
+@pytest.mark.parametrize("x", [np.array([5, 7, 1]), np.array(["b", "?", "a"], object)])
+def test_categories_map_both_ways(engine, x):
+    attrs = {"cats_strings": ["a", "b"], "cats_int64s": [1, 5], "default_string": "none"}
+    assert_agrees(engine, *one_node("CategoryMapper", x, domain=ML, **attrs))
+
+
+@pytest.mark.parametrize("attrs", [{}, {"map_form": "SPARSE", "max_map": 5, "cast_to": "TO_INT64"}])
+def test_a_map_becomes_a_row(engine, attrs):
+    model, _ = one_node("CastMap", TEST, domain=ML, **attrs)
+    scalar = helper.make_tensor_type_proto(TensorProto.FLOAT, [])
+    model.graph.input[0].type.CopyFrom(helper.make_map_type_proto(TensorProto.INT64, scalar))
+    assert_agrees(engine, model, {"x0": {3: 1.5, 0: -2.0, 7: 4.0}})

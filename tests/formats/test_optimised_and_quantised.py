@@ -68,6 +68,9 @@ def test_the_transformer_optimiser(engine):
     expected = {"Attention", "EmbedLayerNormalization", "SkipLayerNormalization", "BiasGelu"}
     assert expected <= op_types(fused.model)
     assert_agrees(engine, fused.model, feeds)
+    fused.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
+    fused.topological_sort()
+    assert_agrees(engine, fused.model, feeds, tolerance=3e-3)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from .cast import cast
 
 def repeat_blocks(per_block: Value, axis: int, block_size: int, length: Size) -> Value:
     """One value for each of `length` elements, from one for each block of them."""
+    require(block_size > 0, "block_size must be positive")
     shape = put(per_block.shape, axis, blocks := sizes.ceil_divide(length, block_size))
     apart = ops.unsqueeze(ops.require_shape(per_block, shape, "the number of blocks"), [axis + 1])
     repeated = ops.expand(apart, put(apart.shape, axis + 1, block_size))

@@ -248,6 +248,8 @@ def group_query_attention(
     # A first prompt starts at zero, even where padding makes it end early.
     is_first = ops.from_size(sizes.equal(total, length), BOOL)
     start = ops.where(is_first, 0, ends - ops.from_size(length, I32))
+    fits = ops.reduce((start >= 0) & (ends <= ops.from_size(total, I32)), "min", [0])
+    control.check(ops.to_sizes(fits)[0], "seqlens_k does not fit {0} of {1} tokens", length, total)
     if do_rotary:
         require(cos is not None and sin is not None, "do_rotary needs cos_cache and sin_cache")
         assert cos is not None and sin is not None

@@ -210,6 +210,7 @@ def tf_idf_vectorizer(
     weights: Sequence[float] = (),
 ) -> Value:
     require(mode in ("TF", "IDF", "TFIDF"), f"there is no mode {mode!r}")
+    require(min(ngram_indexes, default=0) >= 0, "one of ngram_indexes is negative")
     pool = data_of(_table(node, pool_strings, pool_int64s))
     vocabulary, words = np.unique(pool, return_inverse=True)
     tokens, width = find(as_rows(x), vocabulary).astype(I64), max(ngram_indexes, default=-1) + 1

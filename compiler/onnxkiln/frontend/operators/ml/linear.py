@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate, combinations
+from itertools import accumulate
 
 import numpy as np
 
@@ -126,16 +126,18 @@ def _couple(wins: Value) -> Value:
     return control.loop(100, [ops.full((rows, classes), 1 / classes, wins.dtype)], sweep)[0]
 
 
-def _pair_weights(coefficients: Sequence[float], per_class: Sequence[int]) -> list[float]:
-    """For each pair of classes, a weight for every support vector."""
-    classes, edges = len(per_class), [0, *accumulate(per_class)]
-    require(len(coefficients) == (classes - 1) * edges[-1], "the coefficients do not fit")
-    given = np.reshape(coefficients, (classes - 1, -1))
-    weights = np.zeros((classes * (classes - 1) // 2, edges[-1]))
-    for row, (i, j) in zip(weights, combinations(range(classes), 2)):
-        for own, other in ((i, j - 1), (j, i)):
-            row[edges[own] : edges[own + 1]] = given[other, edges[own] : edges[own + 1]]
-    return list(weights.flat)
+def _pair_scores(kernels: Value, coefficients: Sequence[float], per_class: Sequence[int]) -> Value:
+    """For each pair of classes, the sum over the support vectors of both."""
+    others, weights = len(per_class) - 1, ops.swap_last(_matrix(coefficients, len(per_class) - 1))
+    require(weights.shape[0] == sum(per_class), "the coefficients do not fit the support vectors")
+    products = [
+        ops.matmul(ops.narrow(kernels, 1, start, count), ops.narrow(weights, 0, start, count))
+        for start, count in zip(accumulate(per_class, initial=0), per_class)
+    ]
+    sums, (i, j) = ops.concat(products, 1), np.triu_indices(len(per_class), 1)
+    places = (i * others + j - 1, j * others + i)
+    first, second = (ops.gather(sums, ops.constant(each), axis=1) for each in places)
+    return first + second
 
 
 @converts("SVMClassifier", domain=DOMAIN)
@@ -165,7 +167,7 @@ def svm_classifier(
         x, _matrix(support_vectors, sum(vectors_per_class)), kernel_type, kernel_params
     )
     first, second = np.triu_indices(classes, 1)
-    scores = _affine(kernels, _pair_weights(coefficients, vectors_per_class), rho, len(first))
+    scores = _pair_scores(kernels, coefficients, vectors_per_class) + ops.constant(rho, F32)
     # Each pair's score, at [first, second] and at [second, first].
     pair = np.zeros((classes, classes), np.int32)
     pair[first, second] = pair[second, first] = range(len(first))
