@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from onnxkiln_passes.ir import sizes
-from onnxkiln_passes.ir.expr import Expr, Load, Reduce
+from onnxkiln_passes.ir.expr import Apply, Expr, Load, Reduce, When
 from onnxkiln_passes.ir.sizes import Counter, Quotient, Size
 from onnxkiln_passes.ir.term import Term, free_symbols, substitute, walk
 
@@ -61,6 +61,35 @@ def loads_in(part: Any) -> Iterator[Load]:
     return (term for term in walk(part) if isinstance(term, Load))
 
 
+def formulas_in(part: Any) -> Iterator[Expr]:
+    """The terms that make up a value, without those in addresses and margins."""
+    terms = walk(part, lambda term: isinstance(term, Apply | When | Reduce))
+    return (term for term in terms if isinstance(term, Expr))
+
+
+def reductions_in(part: Any) -> list[Reduce]:
+    """Each comes after those inside it."""
+    found = [term for term in formulas_in(part) if isinstance(term, Reduce)]
+    return sorted(found, key=lambda term: sum(isinstance(t, Reduce) for t in formulas_in(term)))
+
+
+def rewritten(part: Any, change: Callable[[Expr], Expr]) -> Any:
+    """`part` with `change` applied to each operation, guard and reduction, from the inside out."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(map(visit, item))
+        if not isinstance(item, Apply | When | Reduce):
+            return item
+        if item not in done:
+            parts = visit(item.parts)
+            done[item] = change(item if parts == item.parts else item.rebuild(*parts))
+        return done[item]
+
+    return visit(part)
+
+
 def is_dense(load: Load, counter: Counter) -> bool:
     """Whether neighbouring values of `counter` read neighbouring elements, at least in runs."""
     if (stride := sizes.stride_of(load.address, counter)) is not None:
@@ -85,19 +114,28 @@ def coalesce(counters: Sequence[Counter], part: Any) -> tuple[list[Counter], Any
     return joined, part
 
 
-def cost(part: Any) -> Size:
-    """Roughly how many operations one element takes."""
+def cost(part: Any, varying: Sequence[Counter] | None = None, *, reductions: bool = True) -> Size:
+    """Roughly how many operations one element takes: all, or those that depend on `varying`."""
+
+    def counts(term: Term) -> bool:
+        return isinstance(term, Expr) and (varying is None or not term.free.isdisjoint(varying))
+
     total: Size = 0
-    for term in walk(part, lambda term: isinstance(term, Expr) and not isinstance(term, Reduce)):
+    for term in filter(counts, walk(part, lambda t: counts(t) and not isinstance(t, Reduce))):
         if isinstance(term, Reduce):
-            total += sizes.product(term.extents) * cost(term.body)
-        elif isinstance(term, Expr):
-            total += _COSTS.get(getattr(term, "name", ""), 1)
+            steps = sizes.product(term.extents) if reductions else 0
+            total += steps * (cost(term.body, term.counters) + 1)
+        else:
+            total += (
+                _GUARD_COST if isinstance(term, When) else _COSTS.get(getattr(term, "name", ""), 1)
+            )
     return total
 
 
+_GUARD_COST = 10
 _COSTS = {
     **dict.fromkeys(("div", "sqrt"), 6),
-    **dict.fromkeys(("exp", "sigmoid", "tanh", "erf", "log"), 20),
-    **dict.fromkeys(("pow", "sin", "cos", "tan", "rem", "log1p", "expm1"), 200),
+    **dict.fromkeys(("exp", "sigmoid", "tanh", "erf", "log", "expm1", "log1p", "sin", "cos"), 20),
+    "pow": 80,
+    **dict.fromkeys(("tan", "rem", "sinh", "cosh", "asin", "acos", "atan"), 200),
 }

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from typing import TYPE_CHECKING
 
 from onnxkiln_passes.ir import scalars, sizes
+from onnxkiln_passes.ir.dtypes import I32
 from onnxkiln_passes.ir.expr import Expr, Load, Reduce, When, apply, const
 from onnxkiln_passes.ir.sizes import Counter, Size
-from onnxkiln_passes.ir.term import substitute, walk
+from onnxkiln_passes.ir.term import substitute
 
 from .lanes import coalesce, cost, guess, is_dense, lane_of, lanes_in, loads_in
 from .raw import Patched, raw
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _UNROLLED_COST = 64
 _CHAINS = 4  # Independent accumulators, to hide the latency of each step.
+_CHAINED_COST = 48
 _LONG_SUM = 4096  # float32 sums longer than this are added up in blocks, to keep them accurate.
 
 
@@ -87,46 +89,58 @@ def reduced(e: Emitter, term: Reduce) -> Expr:
     extents = [counter.extent for counter in counters]
     along = None if lane_of(term) else dense_counter(counters, body)
     count = sizes.product(extents)
-    if not along and isinstance(work := count * cost(body), int) and 0 < work <= _UNROLLED_COST:
+    if (
+        not along
+        and isinstance(work := count * (cost(body) + 1), int)
+        and 0 < work <= _UNROLLED_COST
+    ):
         points = product(*map(range, extents))  # type: ignore[arg-type]
         return _tree(term.combine, [substitute(body, dict(zip(counters, p))) for p in points])
     if along:
         return _along_lanes(e, term.combine, [c for c in counters if c is not along], along, body)
     lane = lane_of(term)
     total = _accumulator(e, term.combine, body, lane.width if lane else 1)
-    _accumulate(e, term.combine, total, counters, body)
+    _accumulate(e, term.combine, {total: body}, counters)
     return e.let(total)
+
+
+def _identity(combine: str, like: Expr) -> Expr:
+    return const(scalars.identity(combine, like.dtype), like.dtype)
 
 
 def _accumulator(e: Emitter, combine: str, like: Expr, width: int) -> Load:
     place = e.local(like.dtype, width)[lanes_in(width)]
-    e.store(place, const(scalars.identity(combine, like.dtype), like.dtype))
+    e.store(place, _identity(combine, like))
     return place
 
 
 def _accumulate(
-    e: Emitter, combine: str, total: Load, counters: Sequence[Counter], body: Expr
+    e: Emitter, combine: str, bodies: Mapping[Load, Expr], counters: Sequence[Counter]
 ) -> None:
-    """Adds to `total` one step at a time, with a partial sum for each block of a long axis."""
+    """Adds each body to its total, with a partial sum for each block of a long axis."""
     if not counters:
-        e.store(total, apply(combine, total, body))
+        # With the total second, a test for NaN does not wait for the step before.
+        e.store_all((total, apply(combine, body, total)) for total, body in bodies.items())
         return
     first, *rest = counters
-    lane = lane_of(total)
+    sample = next(iter(bodies))
 
-    def steps(into: Load, start: Size, count: Size) -> None:
+    def steps(totals: Iterable[Load], start: Size, count: Size) -> None:
         with e.loop(count) as step:
             position = e.index(start + step, first.extent)
-            _accumulate(e, combine, into, rest, substitute(body, {first: position}))
+            placed = substitute(tuple(bodies.values()), {first: position})
+            _accumulate(e, combine, dict(zip(totals, placed)), rest)
 
-    if not _needs_blocks(combine, body, first.extent):
-        steps(total, 0, first.extent)
+    if first.extent == 0:
         return
-    block = _LONG_SUM // 16
+    if not _needs_blocks(combine, sample, first.extent):
+        steps(bodies, 0, first.extent)
+        return
+    block, lane = _LONG_SUM // 16, lane_of(sample)
     with e.loop(sizes.ceil_divide(first.extent, block)) as outer:
-        partial = _accumulator(e, combine, body, lane.width if lane else 1)
-        steps(partial, outer * block, sizes.minimum(block, first.extent - outer * block))
-        e.store(total, total + partial)
+        partials = [_accumulator(e, combine, sample, lane.width if lane else 1) for _ in bodies]
+        steps(partials, outer * block, sizes.minimum(block, first.extent - outer * block))
+        _accumulate(e, combine, dict(zip(bodies, partials)), [])
 
 
 def _needs_blocks(combine: str, body: Expr, extent: Size) -> bool:
@@ -136,30 +150,55 @@ def _needs_blocks(combine: str, body: Expr, extent: Size) -> bool:
 def _along_lanes(
     e: Emitter, combine: str, outer: list[Counter], along: Counter, body: Expr
 ) -> Expr:
-    lanes = e.target.lanes(body.dtype.itemsize)
-    nested = any(isinstance(term, Reduce) and along in term.free for term in walk(body))
-    widths = (lanes, 1) if nested or guess(cost(body)) > 16 else (_CHAINS * lanes, lanes, 1)
-    results: list[Expr] = []
+    """Several vectors at a time, then one, then a last one that overlaps the one before it."""
+    extent, lanes = along.extent, e.target.lanes(body.dtype.itemsize)
+    if isinstance(extent, int):
+        lanes = min(lanes, 1 << extent.bit_length() - 1)
+
+    def vector(start: Size) -> Expr:
+        placed: Expr = substitute(body, {along: start + lanes_in(lanes)})
+        return placed
+
+    total = _accumulator(e, combine, body, lanes)
     start: Size = 0
-    for width in widths:
-        if (count := (along.extent - start) // width) == 0:
-            continue
-        step = Counter(f"{along.name}/{width}", count)
-        part = substitute(body, {along: start + step.size * width + lanes_in(width)})
-        total = _accumulator(e, combine, body, width)
-        _accumulate(e, combine, total, [*outer, step], part)
-        if results:
-            results[-1] = _fold(e, combine, results[-1], width)
-        results = [_tree(combine, [*results, e.let(total)])]
-        start += count * width
-    if not results:
-        return const(scalars.identity(combine, body.dtype), body.dtype)
-    return _fold(e, combine, results[0], 1)
+    if sizes.at_most(cost(body, [along]), _CHAINED_COST) and extent // (_CHAINS * lanes) != 0:
+        step = Counter(f"{along.name}*", extent // (_CHAINS * lanes))
+        chains = {
+            _accumulator(e, combine, body, lanes): vector((step.size * _CHAINS + k) * lanes)
+            for k in range(_CHAINS)
+        }
+        _accumulate(e, combine, chains, [*outer, step])
+        e.store(total, _tree(combine, list(chains)))
+        start = step.extent * _CHAINS * lanes
+    step = Counter(f"{along.name}-", (extent - start) // lanes)
+    _accumulate(e, combine, {total: vector(start + step.size * lanes)}, [*outer, step])
+    if (rest := extent % lanes) == 0:
+        return _fold(e, combine, e.let(total))
+    last = vector(extent - lanes)
+    if combine in ("add", "mul"):
+        fresh = const(lanes_in(lanes), I32) >= const(lanes - rest, I32)
+        last = apply("select", fresh, last, _identity(combine, body))
+    e.choose(
+        [extent - lanes],
+        lambda: _accumulate(e, combine, {total: last}, outer),
+        lambda: _one_by_one(e, combine, total, [*outer, along], body),
+    )
+    return _fold(e, combine, e.let(total))
 
 
-def _fold(e: Emitter, combine: str, vector: Expr, width: int) -> Expr:
-    """Combine a vector's halves until it is `width` wide."""
-    while (lane := lane_of(vector)) and lane.width > width:
+def _one_by_one(
+    e: Emitter, combine: str, total: Load, counters: Sequence[Counter], body: Expr
+) -> None:
+    """For rows shorter than a vector. The result takes the first lane of `total`."""
+    single = _accumulator(e, combine, body, 1)
+    _accumulate(e, combine, {single: body}, counters)
+    first = const(total.address, I32) < 1
+    e.store(total, apply("select", first, single, total))
+
+
+def _fold(e: Emitter, combine: str, vector: Expr) -> Expr:
+    """Combine a vector's halves until one element is left."""
+    while lane := lane_of(vector):
         vector, half = e.let(vector), lane.width // 2
         vector = apply(combine, *(e.permute([vector], range(k, k + half)) for k in (0, half)))
     return vector
