@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -80,6 +81,13 @@ class Plan:
         value = next((choice for choice in choices if choice == self.chosen.get(name)), default)
         self.knobs[name] = value, choices
         return value
+
+    @contextmanager
+    def only_if(self, condition: Size) -> Iterator[None]:
+        """The stages added inside have no tasks in a run where `condition` is 0."""
+        first = len(self.stages)
+        yield
+        self.stages[first:] = [replace(s, tasks=s.tasks * condition) for s in self.stages[first:]]
 
     def temporary(self, dtype: DType, *shape: Size) -> Buffer:
         """Memory that one stage fills and later ones read."""

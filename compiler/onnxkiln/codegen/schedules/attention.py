@@ -6,7 +6,7 @@ sum across lanes. A few queries, as in decoding, take dot products instead.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 
 import numpy as np
@@ -56,7 +56,7 @@ class _Attention:
         *self.heads, self.queries, self.size = node.result.shape
         self.keys, self.depth = k.shape[-2:]
         self.tile = tile = Tile.choose(plan, F32, 2 * plan.target.lanes())
-        self.block = tile.rows * plan.knob("key_tiles", 22, (8, 16, 22, 32, 48))
+        self.block = tile.rows * plan.knob("key_tiles", 32, (8, 16, 20, 32, 48))
         self.buffers = self.block_of_queries, self.weights, self.sums, self.rows, self.line = (
             scratch("queries", F32, self.depth, tile.width),
             scratch("weights", F32, self.block, tile.width),
@@ -64,6 +64,12 @@ class _Attention:
             scratch("rows", F32, tile.width, self.size),
             scratch("line", F32, self.keys),
         )
+        # A mask that differs from query to query is transposed to lie as the scores do.
+        self.turned = {
+            mask: scratch(f"mask{number}", mask.dtype, self.block, tile.width)
+            for number, mask in enumerate(self.masks)
+            if mask.rank > 1 and mask.shape[-2] != 1
+        }
 
     def add_stage(self) -> None:
         # The layers around attention give each thread a run of rows. So does this, if it can.
@@ -99,10 +105,12 @@ class _Attention:
         heads, depth = sizes.product(self.heads), self.depth + self.size
         cycles = heads * self.tile.cycles(self.queries, depth + 16, self.keys)
         flops = 2 * heads * self.queries * self.keys * depth
-        self.plan.stages.append(Stage(heads * blocks, cycles, body, self.buffers, flops))
+        self.plan.stages.append(
+            Stage(heads * blocks, cycles, body, [*self.buffers, *self.turned.values()], flops)
+        )
 
-    def _score(self, dot: Expr, index: Shape) -> Expr:
-        bias, keep, fill = (mask[index] for mask in self.masks)
+    def _score(self, dot: Expr, masks: Iterable[Expr]) -> Expr:
+        bias, keep, fill = masks
         return composites.attention_score(dot, bias, keep, fill, 1.0, self.attrs["softcap"])
 
     def _normalized(self, value: Expr, total: Expr) -> Expr:
@@ -116,11 +124,11 @@ class _Attention:
             with e.loop(self.keys) as key:
                 term = lambda d: self.q[(*head, query, *d)] * self.k[(*head, key, *d)]
                 e.store(line[key], reduce("add", [self.depth], (), term))
-            e.vectors(
-                self.keys,
-                [lanes],
-                lambda t: e.store(line[t], self._score(line[t], (*head, query, t))),
-            )
+
+            def score(t: Size) -> None:
+                e.store(line[t], self._score(line[t], (x[(*head, query, t)] for x in self.masks)))
+
+            e.vectors(self.keys, [lanes], score)
             highest = e.let(apply("max", reduce("max", [self.keys], (), line.__getitem__), _LOWEST))
             e.vectors(
                 self.keys, [lanes], lambda t: e.store(line[t], exp_flushed(line[t] - highest))
@@ -170,15 +178,19 @@ class _Attention:
 
             def keep_scores(rows: Rows) -> None:
                 for (key, dots), column in product(rows, columns):
-                    score = e.let(self._score(dots(column), (*head, query(column), start + key)))
+                    masks = (
+                        self.turned[x][key, column]
+                        if x in self.turned
+                        else x[(*head, 0, start + key)]
+                        for x in self.masks
+                    )
+                    score = e.let(self._score(dots(column), masks))
                     e.store(self.weights[key, column], score)
                     e.store(peak[column], raw("max", score, peak[column]))
 
             def start_key(key: Size) -> Callable[[Shape], Expr]:
                 """Keys and values are often far apart, where no hardware prefetcher follows."""
-                for source, ahead in ((self.k, 2 * tile.rows), (self.v, 0))[
-                    : 0 if self.copies else 2
-                ]:
+                for source, ahead in [] if self.copies else [(self.k, 2 * tile.rows), (self.v, 0)]:
                     for d in range(0, min(guess(source.shape[-1]), 256), 16):
                         load = source[(*head, start + key + ahead, d)]
                         assert isinstance(load, Load)
@@ -197,9 +209,13 @@ class _Attention:
                 start_key,
                 lambda d, column: self.block_of_queries[d[0], column],
             )
-            plain = all(mask.rank < 2 or mask.shape[-2] == 1 for mask in self.masks)
-            inline = plain and not self.attrs["softcap"]
-            tile.sweep(e, count, self.keys, scoring, keep_scores, inline=inline)
+            for mask, turned in self.turned.items():
+                copy_across(
+                    e, tile.width, count, tile.lanes,
+                    lambda row, key: mask[(*head, query(row), start + key)],
+                    lambda row, key, value: e.store(turned[key, row], value),
+                )  # fmt: skip
+            tile.sweep(e, count, self.keys, scoring, keep_scores, inline=not self.attrs["softcap"])
             for column in columns:
                 e.store(decay[column], exp_flushed(highest[column] - peak[column]))
                 e.store(highest[column], peak[column])

@@ -9,12 +9,13 @@ from onnxkiln_passes.ir.dtypes import U8
 from onnxkiln_passes.ir.expr import Expr, Formula, Load, Lookup, const, grid
 from onnxkiln_passes.ir.graph import Node, Value
 from onnxkiln_passes.ir.sizes import Counter, Quotient, Shape, Size
-from onnxkiln_passes.ir.term import free_symbols, walk
+from onnxkiln_passes.ir.term import free_symbols, substitute, walk
 
 from ..emitter import Emitter
 from ..kernel import Kernel
 from ..lanes import cost, counters_in, guess, is_dense, loads_in
 from ..plan import Plan, Stage, byte_size, scratch
+from .loops import fill
 from .products import Product, conv_product, is_addressable, matmul_product, sole_anchor
 from .split import Share, Split, next_panel
 from .tile import Operands, Rows
@@ -31,10 +32,27 @@ def matmul(plan: Plan) -> bool:
     if not (node := sole_anchor(plan, primitives.matmul)) or node.result.dtype.itemsize < 4:
         return False
     # A dot product for each result beats padding a few columns, or packing for a single row.
-    rows, columns = node.result.shape[-2:]
-    if guess(columns) < 3 or (rows == 1 and not plan.kernel.is_constant(node.operands[1])):
+    (*_, rows, columns), b = node.result.shape, node.operands[1]
+    rows = rows if b.rank > 2 else sizes.product(node.result.shape[:-1])
+    few_rows = 0 if plan.kernel.is_constant(b) else sizes.less(rows, 3)
+    if guess(columns) < 3 or few_rows == 1:
         return False
-    _add_stage(plan, matmul_product(plan, node))
+    symbol = sizes.as_symbol(columns)
+    one_column = sizes.equal(columns, 1) if symbol and b.rank == 2 else 0
+    whole = plan.kernel.formulas[plan.kernel.result]
+    if symbol and one_column != 0:
+        with plan.only_if(one_column):
+            column = Formula(
+                whole.dtype,
+                substitute(whole.shape, {symbol: 1}),
+                lambda i: substitute(whole.element(i), {symbol: 1}),
+            )
+            fill(plan, plan.kernel.output, column)
+    if few_rows != 0:
+        with plan.only_if(few_rows * (1 - one_column)):
+            fill(plan, plan.kernel.output, whole)
+    with plan.only_if((1 - few_rows) * (1 - one_column)):
+        _add_stage(plan, matmul_product(plan, node))
     return True
 
 
@@ -197,7 +215,15 @@ def _add_stage(plan: Plan, product: Product) -> None:
     fewest_rows = plan.knob("fewest_rows", 12 if near else 48, (12, 24, 48, 96, 192))
     far = weight_bytes > 4 * cache and not gathers
     split = Split(
-        tile, product.batch, rows, product.across, most_rows, fewest_rows, single_panels=far
+        tile,
+        product.batch,
+        rows,
+        product.across,
+        most_rows,
+        fewest_rows,
+        single_panels=far,
+        interleaved=kernel.anchors[0].op is primitives.conv
+        and weight_bytes * guess(matrices) <= cache,
     )
     block, turn = scratch("block", tile.dtype, most_rows, depth), scratch("turn", U8, 1)
 

@@ -37,6 +37,7 @@ class Split:
     most_rows: int
     fewest_rows: int  # A block is not cut below this just to occupy more threads.
     single_panels: bool = False  # Each task is one panel, so that threads can even out long ones.
+    interleaved: bool = False  # The matrices' rows share cache lines, as a convolution's groups do.
 
     @property
     def _blocks(self) -> Size:
@@ -60,8 +61,9 @@ class Split:
     def share(self, e: Emitter, task: Size) -> Share:
         blocks = e.index(self._blocks)
         shares = e.index(self._shares(blocks))
-        extents = (*self.batch, blocks, shares)
-        *batch, block, share = map(e.index, sizes.unravel(task, extents), extents)
+        lead = (blocks, *self.batch) if self.interleaved else (*self.batch, blocks)
+        *batch, share = map(e.index, sizes.unravel(task, (*lead, shares)), (*lead, shares))
+        block = batch.pop(0 if self.interleaved else -1)
         tiles = sizes.ceil_divide(self.rows, self.tile.rows)
         first, end = (e.index(b * tiles // blocks) * self.tile.rows for b in (block, block + 1))
         rows = e.index(sizes.minimum(end, self.rows) - first)
