@@ -91,6 +91,14 @@ def test_a_fleet_survives_the_loss_of_a_worker(tmp_path, start):
     assert made.records.matched == 1
     dense.assert_right(made.path, 1, 9)
 
+    # The other way round: the last worker outlasts a tuner that is killed in the middle of a job.
+    tuner = start("tune", model, "--records", records, *fleet)
+    wait_until(lambda: len(descendants(workers[1].pid)) >= 2)
+    kill_while_busy(tuner, depth=1)
+    wait_until(lambda: not descendants(workers[1].pid) and count_workers(tracker, "pair"))
+    again = onnxkiln.tune(model, records, trials=1, threads=1, tracker=str(tracker), key="pair")
+    assert (again.trials, again.failures) == (1, 0)
+
 
 def test_a_tracker_that_is_not_there_is_named(tmp_path):
     (model := tmp_path / "model.onnx").write_bytes(dense.MODEL)

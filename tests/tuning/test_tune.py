@@ -42,6 +42,7 @@ def test_each_candidate_is_measured_at_every_size(tmp_path, model):
     [
         ([], "--records"),
         (["--records", "MODEL"], "not a file of tuning records"),
+        (["--records", "no/such/folder"], "its folder does not exist"),
         (["--records", "R", "--seconds", 0], "must be positive"),
         (["--records", "R", "--seconds", 0.01], "The time ran out"),
         (["--records", "R", "--key", "board"], "both a tracker and a key"),

@@ -21,7 +21,7 @@ import numpy as np
 import onnxkiln_runtime
 from onnxkiln.measure.difference import relative_error
 from onnxkiln_runtime import InferenceSession, SessionOptions, cpu, providers
-from onnxkiln_runtime.custom_ops import CustomOp
+from onnxkiln_runtime.custom_ops import CustomOp, numpy_op
 from onnxkiln_runtime.errors import EPFail, Fail, OnnxKilnError
 
 from .processes import die_with_parent, ending
@@ -29,9 +29,9 @@ from .processes import die_with_parent, ending
 Feeds = Mapping[str, Any]
 Reply = dict[str, np.ndarray[Any, Any]]
 
-CAPTURE = CustomOp("onnxkiln", "capture", print, (0,))
+CAPTURE = "onnxkiln::capture"
 BALLAST, BALLAST_ROW = "ballast", 4096
-_FEWEST_TURNS, _MOST_TURNS = 3, 200
+FEWEST_TURNS, _MOST_TURNS = 3, 200
 
 
 class Job(NamedTuple):
@@ -102,7 +102,8 @@ def capture(model: Path, *, cases: Sequence[Feeds], threads: int) -> Reply:
         for position, operand in enumerate(operands):
             reply.setdefault(f"{case}.{task}.{position}", operand.ravel().view(np.uint8))
 
-    session = _open(model, threads, CAPTURE._replace(function=keep))
+    domain, op_type = CAPTURE.split("::")
+    session = _open(model, threads, numpy_op(domain, op_type)(keep))
     for case, feeds in enumerate(cases):  # noqa: B007
         session.run(None, feeds)
     return reply
@@ -156,7 +157,7 @@ def _take_turns(
 ) -> list[np.ndarray[Any, Any]]:
     turns: list[list[list[float]]] = []
     end = time.perf_counter() + seconds
-    while len(turns) < _FEWEST_TURNS or (len(turns) < _MOST_TURNS and time.perf_counter() < end):
+    while len(turns) < FEWEST_TURNS or (len(turns) < _MOST_TURNS and time.perf_counter() < end):
         turns.append([sample() for sample in samplers])
     return [np.array(samples) for samples in zip(*turns)]
 

@@ -19,6 +19,7 @@ from .processes import OutOfTime, die_with_parent, run_forked
 Replies = Iterator[tuple[int, Reply | OnnxKilnError]]
 
 _ATTEMPTS = 3
+_RETURN_SECONDS = 10
 _TRANSFER_SECONDS, _SLOWEST_BYTES_A_SECOND = 20, 1 << 20
 
 
@@ -44,10 +45,18 @@ class ThisMachine:
 class Fleet:
     def __init__(self, tracker: str, key: str) -> None:
         self.tracker, self.key = rpc.Address.parse(tracker), key
+        self._count(patience=0)
 
     def count(self) -> int:
-        if not (workers := rpc.count_workers(self.tracker, self.key)):
-            raise Fail(f"The tracker on {self.tracker} has no worker with the key {self.key!r}")
+        """A worker is away for a moment after a job that was broken off."""
+        return self._count(_RETURN_SECONDS)
+
+    def _count(self, patience: float) -> int:
+        end = time.monotonic() + patience
+        while not (workers := rpc.count_workers(self.tracker, self.key)):
+            if time.monotonic() >= end:
+                raise Fail(f"The tracker on {self.tracker} has no worker with the key {self.key!r}")
+            time.sleep(0.2)
         return workers
 
     def run(self, jobs: Sequence[Job], deadline: float) -> Replies:

@@ -44,7 +44,7 @@ def tap(function: Function, tasks: Mapping[Node, int]) -> None:
             return [node]
         numbers = np.array([call_size(node), *(s.size for s in Kernel(node).outer_symbols)], object)
         operands = [Value(Type(I64, numbers.shape), data=numbers), *_variables(node)]
-        attrs = {"name": CAPTURE.name, "config": json.dumps({"task": tasks[node]})}
+        attrs = {"name": CAPTURE, "config": json.dumps({"task": tasks[node]})}
         return [Node(control.HOST, operands, attrs, []), node]
 
     for block in list(function.body.blocks()):

@@ -1,0 +1,69 @@
+"""Tune models on all their cases, then race each against its untuned compile in new processes."""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import geometric_mean
+
+import numpy as np
+
+import onnxkiln
+from benchmarks.markdown import Table, figure
+from benchmarks.tuning import model_folder
+from onnxkiln.measure.engine import Engine
+from onnxkiln.measure.race import OURS, interleave
+from onnxkiln_runtime import cpu
+
+MODELS = ("resnet18", "mobilenetv2", "minilm", "densenet", "llama", "wav2vec2")
+
+
+def race(folder: Path, records: Path, seconds: float) -> Iterator[tuple[str, float, float]]:
+    """Each case's median time, untuned and tuned."""
+    cases = {file.stem: dict(np.load(file)) for file in sorted(folder.glob("*.npz"))}
+    threads = cpu.usable_cores()
+    with tempfile.TemporaryDirectory() as scratch:
+        with Engine(OURS, threads) as untuned, Engine(OURS, threads) as tuned:
+            for name, engine, given in (("untuned", untuned, None), ("tuned", tuned, records)):
+                made = onnxkiln.compile(folder / "model.onnx", Path(scratch, name), records=given)
+                engine.name = name
+                engine.open(made.path, next(iter(cases.values())))
+            for case, feeds in cases.items():
+                untuned.feed(feeds)
+                tuned.feed(feeds)
+                latency = interleave([untuned, tuned], seconds)
+                yield case, latency["untuned"].median, latency["tuned"].median
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning.gain", description=__doc__)
+    add = parser.add_argument
+    add("models", nargs="*", type=model_folder, metavar="MODEL", help=f"default: {MODELS}")
+    add("--seconds", type=float, default=300, help="to tune each model; 0 only races")
+    add("--trials", type=int, help="the most for each model")
+    add("--race-seconds", type=float, default=5, help="for each case")
+    add("--records", type=Path, metavar="DIR", help="keep the records here, and resume from them")
+    args = parser.parse_args()
+    table = Table("Model, case", "Untuned ms", "Tuned ms", "Gain", "Trials", "Tuning s")
+    print(f"{cpu.model_name()}, {cpu.usable_cores()} threads\n{table.header}")
+    gains = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for folder in args.models or map(model_folder, MODELS):
+            records, effort = Path(args.records or scratch, f"{folder.name}.jsonl"), []
+            if args.seconds:
+                start, budget = time.monotonic(), {"seconds": args.seconds, "trials": args.trials}
+                inputs = sorted(folder.glob("*.npz"))
+                result = onnxkiln.tune(folder / "model.onnx", records, inputs=inputs, **budget)
+                effort = [str(result.trials), figure(time.monotonic() - start)]
+            ratios = []
+            for case, before, after in race(folder, records, args.race_seconds):
+                ratios.append(before / after)
+                cells = figure(before, 1e3), figure(after, 1e3), f"{ratios[-1]:.3f}"
+                print(table.row([f"{folder.name} {case}", *cells, *effort]), flush=True)
+            gains.append(geometric_mean(ratios))
+    print(f"\nGeometric mean {geometric_mean(gains):.3f}x; least {min(gains):.3f}x")
+
+
+if __name__ == "__main__":
+    main()
