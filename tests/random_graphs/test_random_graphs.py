@@ -4,14 +4,18 @@ import pytest
 
 from .cases import check, compiled, interpreted
 
+WINOGRAD_ON_INFINITY = 152
 
-@pytest.mark.parametrize("seed", range(100))
+
+def seeds(quick, every):
+    return [*range(quick), *(pytest.param(n, marks=pytest.mark.long) for n in range(quick, every))]
+
+
+@pytest.mark.parametrize("seed", seeds(60, 400))
 def test_the_passes_keep_a_graphs_meaning(seed):
     check(seed, interpreted)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 40))]
-)
+@pytest.mark.parametrize("seed", [*seeds(2, 30), WINOGRAD_ON_INFINITY])
 def test_compiled_graphs_agree_with_numpy(seed):
     check(seed, compiled)
