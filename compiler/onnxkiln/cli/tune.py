@@ -77,7 +77,9 @@ def _report(result: "Result", inputs: list[str]) -> list[str]:
     def times(before: float, after: float) -> tuple[str, ...]:
         return duration(before), duration(after), f"{before / after:.2f}x"
 
-    rows = [("Kernel", "Inputs", "Tried", "Before", "After", "Gain", "Knobs")]
+    rows: list[tuple[str, ...]] = [
+        ("Kernel", "Inputs", "Tried", "Before", "After", "Gain", "Knobs")
+    ]
     for kernel in result.kernels:
         name = f"{kernel.schedule} {abridged(kernel.nodes, 1)}"
         sets = ",".join(str(number + 1) for number in kernel.inputs)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from onnxkiln_runtime.errors import Fail, OnnxKilnError
 
@@ -35,7 +35,7 @@ def run_forked(
 ) -> Iterator[tuple[int, _T | OnnxKilnError]]:
     """Each call's position and result, as it ends. A call has `limit` seconds."""
     waiting = list(enumerate(calls))
-    running: dict[Any, tuple[int, int, float]] = {}
+    running: dict[Connection, tuple[int, int, float]] = {}
     try:
         while waiting or running:
             while waiting and len(running) < width:
@@ -47,7 +47,7 @@ def run_forked(
                 running[reader] = position, pid, min(time.monotonic() + limit, deadline)
             first = min(running, key=lambda reader: running[reader][2])
             ready = wait(list(running), max(running[first][2] - time.monotonic(), 0))
-            reader = ready[0] if ready else first
+            reader = next((each for each in running if each in ready), first)
             position, _, end = running[reader]
             answer = []
             if ready:
