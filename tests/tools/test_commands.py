@@ -145,7 +145,8 @@ def test_profile_accounts_for_every_node_and_writes_its_files(artifact, tmp_path
     assert heavy <= {node for kernel in kernels for node in kernel["nodes"]}
     flops = sum(kernel["flops"] for kernel in kernels if "Gemm" in kernel["op_types"])
     assert flops == 2 * 360 * (512 * 32 + 32 * 10)
-    assert len(json.loads((tmp_path / "t.json").read_text())) == len(kernels)
+    events = json.loads((tmp_path / "t.json").read_text())
+    assert len(events) == sum(kernel["calls"] for kernel in kernels)
     assert all(name in (tmp_path / "p.html").read_text() for name in heavy)
 
 

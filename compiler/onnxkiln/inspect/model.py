@@ -36,7 +36,7 @@ def _describe_value(info: onnx.ValueInfoProto) -> dict[str, Any]:
 
 
 def _element(code: int) -> str:
-    return onnx.TensorProto.DataType.Name(code).lower()
+    return str(onnx.TensorProto.DataType.Name(code)).lower()
 
 
 def _spell(type_: onnx.TypeProto) -> str:
