@@ -15,7 +15,7 @@ from onnxkiln_passes.ir.evaluate import static
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Size
 
-from ..plan import Plan
+from ...plan import Plan
 from .toom_cook import POINT_COUNTS, ToomCook
 
 _MOST_POINTS = 36  # Larger patches lose too much accuracy.
