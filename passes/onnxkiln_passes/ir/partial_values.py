@@ -63,8 +63,8 @@ def elements_of(x: Value) -> list[Size | Element]:
     def unknown(value: Value) -> Value:
         symbols = np.empty(value.shape, object)  # type: ignore[type-var]
         for position in range(symbols.size):
-            symbols.flat[position] = sizes.symbol(f"?{len(unknowns)}", signed=True)
-            unknowns[symbols.flat[position]] = Element(value, position)
+            symbols.flat[position] = name = sizes.symbol(f"?{len(unknowns)}", signed=True)
+            unknowns[name] = Element(value, position)
         return Value(value.type, data=symbols)
 
     data = as_constant(x, _DEEPEST).data
