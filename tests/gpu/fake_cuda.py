@@ -1,4 +1,4 @@
-"""Runs CUDA artifacts with no GPU: NVRTC compiles each kernel, and so does g++, for a fake driver."""
+"""Runs CUDA artifacts with no GPU: g++ compiles each kernel too, for a fake driver."""
 
 import ctypes
 import re

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -42,7 +43,7 @@ def test_live_tensors_never_overlap(requests):
             places[tensor] = first_gap(places, size), size
         spans = sorted(places.values())
         assert all(offset % ALIGNMENT == 0 for offset, _ in spans)
-        assert all(a + max(size, 1) <= b for (a, size), (b, _) in zip(spans, spans[1:]))
+        assert all(a + max(size, 1) <= b for (a, size), (b, _) in pairwise(spans))
 
 
 def test_a_missing_extra_is_named(build):
@@ -52,7 +53,8 @@ import onnxkiln_runtime as rt
 assert not any(".gpu" in name for name in sys.modules)
 sys.modules["wgpu"] = sys.modules["cuda"] = None
 assert rt.get_available_providers() == ["CPUExecutionProvider"]
-for use in (lambda: rt.InferenceSession(sys.argv[1]), lambda: rt.OrtValue.ortvalue_from_numpy([1], "cuda")):
+upload = lambda: rt.OrtValue.ortvalue_from_numpy([1], "cuda")
+for use in (lambda: rt.InferenceSession(sys.argv[1]), upload):
     try:
         use()
     except rt.OnnxKilnError as error:

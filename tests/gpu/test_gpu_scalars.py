@@ -14,12 +14,9 @@ pytestmark = pytest.mark.long
 
 _SIZES = np.concatenate([np.geomspace(1e-30, 3e37, 300), np.linspace(0, 12, 400), [0.5, 1, 2, 89]])
 FLOATS = np.concatenate([_SIZES, -_SIZES, [np.inf, -np.inf, np.nan]]).astype("f4")
+_NAMED_ALIKE = "Exp Log Sqrt Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
 UNARY = {
-    **{
-        name: getattr(np, name.lower())
-        for name in (["Exp", "Log", "Sqrt", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan"])
-    },
-    **{name: getattr(np, name.lower()) for name in (["Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"])},
+    **{name: getattr(np, name.lower()) for name in _NAMED_ALIKE.split()},
     "Round": np.rint,
     "Neg": np.negative,
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -141,6 +138,14 @@ def test_a_range_never_wraps(load, target):
             session.run(None, feed)
     else:
         assert session.run(None, feed)[0].tolist() == list(range(*feed.values()))
+
+
+def test_an_index_never_wraps_in_a_tensor_that_is_not_stored(load):
+    graph = """g (float[n, 1] a, float[m] b) => (float[1, 1] y) {
+        sums = Add(a, b) y = ReduceMax(sums) }"""
+    feed = {"a": np.zeros((2**16, 1), "f4"), "b": np.zeros(2**16, "f4")}
+    with pytest.raises(Unsupported, match="4294967296 does not fit"):
+        load(parse(graph)).run(None, feed)
 
 
 def test_float64_runs_where_it_is_exact(load, target):

@@ -79,7 +79,8 @@ CASES = {
     ),
     "batched": (
         "matmul",
-        "g (float[2, 3, m, k] a, float[2, 1, k, n] b) => (float[2, 3, m, n] y) { y = MatMul(a, b) }",
+        """g (float[2, 3, m, k] a, float[2, 1, k, n] b) => (float[2, 3, m, n] y) {
+            y = MatMul(a, b) }""",
         {},
         [floats(a=(2, 3, m, k), b=(2, 1, k, n)) for m, k, n in [(9, 17, 5), (6, 0, 3), (1, 40, 9)]],
     ),

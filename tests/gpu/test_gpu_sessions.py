@@ -69,7 +69,8 @@ def test_threads_share_a_session_over_many_sizes(load):
 
 
 def test_a_state_stays_on_the_device(load, target):
-    graph = """g (float[n] state, float[n] x) => (float[n] next, float[n] copy, int64[1, ?] places) {
+    graph = """g (float[n] state, float[n] x)
+        => (float[n] next, float[n] copy, int64[1, ?] places) {
         next = Add(state, x) copy = Identity(state) places = NonZero(x) }"""
     session, x = load(parse(graph)), np.array([0, 1, 2], "f4")
     state = rt.OrtValue.ortvalue_from_shape_and_type([3], np.float32, target)

@@ -1,11 +1,14 @@
 """The WebGPU provider's limits, and how it is chosen."""
 
+import os
+import sys
+
 import numpy as np
 import pytest
 
 import onnxkiln
 import onnxkiln_runtime as rt
-from onnxkiln_runtime.errors import Unsupported
+from onnxkiln_runtime.errors import EPFail, Unsupported
 from onnxkiln_runtime.gpu import webgpu
 from tests.frontend.model_runs import assert_close, normal, parse
 
@@ -39,6 +42,17 @@ def test_tensors_beyond_one_binding_and_blocks_beyond_one_axis_are_split(build, 
     a = np.arange(-1000, 1501)
     (y,) = rt.InferenceSession(build(narrow, "webgpu")).run(None, {"a": a})
     assert_close(y, a.astype("i1"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_refused_and_does_not_hang(build):
+    session = rt.InferenceSession(build(dense(), "webgpu"))
+    if not (child := os.fork()):
+        try:
+            session.run(None, {"x": normal(1, 24)})
+        finally:
+            os._exit(0 if isinstance(sys.exception(), EPFail) else 1)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_software_adapter_is_used_only_when_the_target_is_named(software):

@@ -134,20 +134,16 @@ class Executor:
                     raise RuntimeException("A tensor's size is negative or overflows")
                 places[tensor] = offset, _ = first_gap(places, size), size
                 end = max(end, offset + padded(size))
-            elif (launch := self._read_launch(words, places)).entry.tf32 in (
-                None,
-                self._settings.use_tf32,
-            ):
-                launches.append(launch)
+            else:
+                launches.append(self._read_launch(words, places))
         if end > self._arena.size:
             self._resize(end)
-        memory = self._arena.memory
-        return places, [
-            launch._replace(
-                tensors=[t if t.memory else t._replace(memory=memory) for t in launch.tensors]
-            )
-            for launch in launches
-        ]
+        wanted = (x for x in launches if x.entry.tf32 in (None, self._settings.use_tf32))
+        return places, list(map(self._in_arena, wanted))
+
+    def _in_arena(self, launch: Launch) -> Launch:
+        placed = [x._replace(memory=x.memory or self._arena.memory) for x in launch.tensors]
+        return launch._replace(tensors=placed)
 
     def _read_launch(self, words: Iterator[int], places: Places) -> Launch:
         step, number, blocks, flops = islice(words, 4)

@@ -87,7 +87,7 @@ class Adapter:
     kind = "webgpu"
 
     def __init__(self, device_id: int) -> None:
-        self.device_id = device_id
+        self.device_id, self._process = device_id, os.getpid()
         with self.using():
             self.handle = _adapters()[device_id].request_device_sync()
         self.limits = dict(self.handle.limits)
@@ -97,6 +97,8 @@ class Adapter:
     def using(self) -> Iterator[None]:
         import wgpu
 
+        if os.getpid() != self._process:
+            raise EPFail("WebGPU was started before this process was forked. Spawn it instead.")
         with _ONE_AT_A_TIME:
             try:
                 yield

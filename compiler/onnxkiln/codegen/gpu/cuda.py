@@ -100,8 +100,10 @@ def compiler_version() -> tuple[int, ...]:
 def find_architecture(name: str | None) -> int:
     """The named one, else the oldest GPU's here, else one whose PTX runs on all since Ampere."""
     known = _nvrtc().nvrtcGetSupportedArchs()[1]
-    here = (device.metadata["architecture"] for device in hardware("cuda"))
-    name = name or min(here, key=lambda text: int(text[3:]), default="sm_80")
+    if name is None:
+        here = (int(device.metadata["architecture"][3:]) for device in hardware("cuda"))
+        oldest = min(here, default=FIRST_WITH_TENSOR_CORES)
+        name = f"sm_{max((number for number in known if number <= oldest), default=oldest)}"
     match = re.fullmatch(r"sm_(\d+)", name)
     if not match or int(match[1]) not in known:
         choices = ", ".join(f"sm_{number}" for number in known)

@@ -52,6 +52,7 @@ class DeviceEmitter(Emitter):
         self.written: set[Buffer] = set()
         self.may_fail = False
         self._symbols = frozenset(plan.kernel.symbols)
+        self._counts = [node.result.count for node in plan.kernel.body.nodes]
         self._shared = 0
 
     def read(self, buffer: Buffer, position: Tir) -> Tir:
@@ -66,6 +67,8 @@ class DeviceEmitter(Emitter):
     # The function
 
     def run(self, grid: Grid) -> None:
+        for count in self._counts:  # So that even a tensor that is never stored is checked to fit.
+            self.lower(count)
         block, thread = tirx.Var("block", "int32"), tirx.Var("thread", "int32")
         # TVM wants an extent for the blocks, but writes nothing that depends on it.
         with self._bound(block, "blockIdx.x", 2**31 - 1):
@@ -198,7 +201,8 @@ class DeviceEmitter(Emitter):
         if self._is_size(size):
             return self._size(size, register)
         low, high = sizes.interval(size)
-        if max(-low, high) < 2**31 or any(size is atom.size for atom in size.children):  # type: ignore[attr-defined]
+        ((first, _), *_) = size.terms
+        if max(-low, high) < 2**31 or size is first[0].size:
             return cast(register, self.lower(size))
         total = const(0, I64)
         for monomial, factor in size.terms:  # Unlike an index, it may well need 64 bits.

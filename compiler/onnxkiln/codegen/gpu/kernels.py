@@ -79,9 +79,6 @@ class DeviceKernels:
         self.cached = 0
         self._known: dict[tuple[str, DType | None], Scheduled | str] = {}
 
-    def __len__(self) -> int:
-        return sum(isinstance(known, Scheduled) for known in self._known.values())
-
     def add(self, node: Node) -> bool:
         """Whether the device can run the node."""
         kernel, types = Kernel(node), {self.halves[o] for o in node.origins if o in self.halves}
@@ -131,7 +128,7 @@ class DeviceKernels:
             offset = weights.array(code, np.frombuffer(code, np.uint8))
             return [offset, len(code), zlib.crc32(code)]
 
-        entries = []
+        entries: list[dict[str, Any]] = []
         with ThreadPoolExecutor(cpu.usable_cores()) as pool:
             images = pool.map(self._images, [source for _, source in self.functions])
             for (entry, _), (codes, cached) in zip(self.functions, images):

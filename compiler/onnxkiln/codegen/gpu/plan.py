@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnxkiln_passes.fuse import VIEWS
-from onnxkiln_passes.ir import primitives
-from onnxkiln_passes.ir.dtypes import DType
+from onnxkiln_passes.ir import primitives, sizes
+from onnxkiln_passes.ir.dtypes import F16, F32, DType
 from onnxkiln_passes.ir.expr import Formula
 from onnxkiln_passes.ir.graph import Node, Value
 from onnxkiln_passes.ir.sizes import Size
 
 from ..kernel import Kernel, flat
-from ..plan import Plan
+from ..plan import Packed, Plan
 from ..target import Target
 
 if TYPE_CHECKING:
@@ -65,20 +64,16 @@ class GpuPlan(Plan):
         return self._operands[node]
 
     def _laid_out(self, weights: Value) -> Formula | None:
-        stored, steps = weights, []
-        while (node := stored.producer) and _moves_or_casts(node):
-            steps.append(node.op)
-            stored = node.operands[0]
+        if not weights.producer or not self.kernel.is_constant(weights):
+            return None
+        block, leaves, _ = Packed(weights, np.asarray, ()).recipe
+        computed = [node for node in block.nodes if node.op is primitives.elementwise]
+        only_widens = all(n.attrs["fn"] == "cast" and n.result.dtype is F32 for n in computed)
+        dtype = F16 if only_widens and {x.dtype for x in leaves} == {F16} else weights.dtype
         # Quantised weights are decoded as they are read, so that they stay small.
-        if node or primitives.transpose not in steps or not self.kernel.is_constant(weights):
+        stored = sizes.total(x.count * x.dtype.itemsize for x in leaves)
+        if not sizes.at_most(weights.count * dtype.itemsize, stored):
             return None
-        narrow = min(stored.dtype, weights.dtype, key=lambda dtype: dtype.itemsize)
-        if narrow.storage.kind != "f" or steps.count(primitives.elementwise) > 1:
-            return None
-        packed = self.pack(weights, narrow, [weights.count], np.asarray, narrow.storage)
+        packed = self.pack(weights, dtype, [weights.count], np.asarray, dtype.storage)
         source = flat(packed, weights.shape)
         return Formula(weights.dtype, weights.shape, lambda i: source[i].astype(weights.dtype))
-
-
-def _moves_or_casts(node: Node) -> bool:
-    return node.op in (*VIEWS, primitives.transpose) or node.attrs.get("fn") == "cast"

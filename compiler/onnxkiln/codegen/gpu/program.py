@@ -52,7 +52,7 @@ class GpuGenerator:
         }
         return replace(
             program,
-            kernels=program.kernels + len(kernels),
+            kernels=program.kernels + len(kernels.functions),
             cached=program.cached + kernels.cached,
             device=device,
         )

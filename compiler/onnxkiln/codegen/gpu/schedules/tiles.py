@@ -80,8 +80,8 @@ class Tile:
         assert isinstance(count, int)
         # The loop indexes a copy, because that keeps the sums themselves in registers.
         copy = e.local(sums.dtype, count)
-        for k in range(count):
-            e.store(copy[k], sums[k])
+        for at in range(count):
+            e.store(copy[at], sums[at])
         with e.loop(count) as k:
             at = [first + line for (_, _, first, _), line in zip(self.sides, place(k))]
             extents = (self.product.rows, self.product.columns)
@@ -108,8 +108,8 @@ def tiled_grid(plan: GpuPlan, product: Product, active: Size, tf32: bool | None)
         # The extra element spreads a column over the memory's banks.
         staged = [e.shared(dtype, _DEPTH, count * _SIDE + 1) for count in counts]
         sums = e.local(dtype, down * along)
-        for k in range(down * along):
-            e.store(sums[k], const(0, dtype))
+        for at in range(down * along):
+            e.store(sums[at], const(0, dtype))
         with e.loop(sizes.ceil_divide(product.depth, _DEPTH)) as stage:
             for side, memory in enumerate(staged):
                 for line, k in tile.shares(side, thread, THREADS, _DEPTH):
