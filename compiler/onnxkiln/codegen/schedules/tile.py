@@ -44,6 +44,7 @@ class Tile:
     lanes: int
     unroll: int = 4
     pairs: bool = False  # Each element of the operands is two int16.
+    together: int = 1  # Rows that go through a long epilogue in step.
 
     @staticmethod
     def choose(plan: Plan, dtype: DType, columns: Size, *, pairs: bool = False) -> Tile:
@@ -71,6 +72,7 @@ class Tile:
             lanes,
             plan.knob("unroll", 1 if pairs else 4, (1, 2, 4, 8)),
             pairs,
+            plan.knob("epilogue_rows", 2 if vectors < 4 else 1, (1, 2, 3, 6)),
         )
 
     @property
@@ -204,7 +206,7 @@ class Tile:
             for row in range(heights[0]):
                 store_rows(row, 1)
             return
-        together = math.gcd(*heights, 2) if self.vectors < 4 else 1
+        together = math.gcd(*heights, self.together)
         with e.loop((heights[0] if len(heights) == 1 else count) // together) as group:
             store_rows(group * together, together)
 
