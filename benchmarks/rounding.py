@@ -30,13 +30,15 @@ class Layer(NamedTuple):
     largest: float  # In steps, or for floats as a share of the largest value.
     differing: int
     count: int
+    from_tie: float | None  # In steps, the furthest that a differing value was before rounding.
 
     @property
     def is_rounding(self) -> bool:
-        """A value can round the other way only from near a tie, and few are near one."""
-        if self.is_integer:
+        if not self.is_integer:
+            return self.largest <= 1e-4
+        if self.from_tie is None:  # A QLinear operator does not show its floats. Few are near ties.
             return self.largest <= 1 and self.differing <= 1 + self.count // 100
-        return self.largest <= 1e-4
+        return self.largest <= 1 and self.from_tie <= 1e-3
 
 
 def _compiled(model: onnx.ModelProto) -> Callable[[Feeds], Sequence[Array]]:
@@ -69,9 +71,21 @@ def compare_layers(
     graph = model.graph
     cuts = [name for node in graph.node if _rounds(node) for name in node.output]
     names = list(dict.fromkeys([*cuts, *(info.name for info in graph.output)]))
+    quotients = {
+        node.output[0]: (node.input[0], [*node.input, *node.output[1:]][1])
+        for node in graph.node
+        if node.op_type.endswith("QuantizeLinear")
+    }
+    wanted = list(dict.fromkeys([*names, *(name for pair in quotients.values() for name in pair)]))
     del graph.output[:]
-    graph.output.extend(map(helper.make_empty_tensor_value_info, names))
-    expected = dict(zip(names, _reference(model, feeds)))
+    graph.output.extend(map(helper.make_empty_tensor_value_info, wanted))
+    expected = dict(zip(wanted, _reference(model, feeds)))
+    del graph.output[len(names) :]
+    steps = {
+        name: expected[x] / expected[scale]
+        for name, (x, scale) in quotients.items()
+        if expected[scale].size == 1
+    }
 
     renamed = {name: f"{name}/reference" for name in cuts}
     for node in graph.node:
@@ -80,14 +94,17 @@ def compare_layers(
         dtype = helper.np_dtype_to_tensor_dtype(expected[name].dtype)
         graph.input.append(helper.make_tensor_value_info(new, dtype, expected[name].shape))
     actual = engine(model)({**feeds, **{new: expected[name] for name, new in renamed.items()}})
-    return [_compare(name, ours, expected[name]) for name, ours in zip(names, actual)]
+    return [
+        _compare(name, ours, expected[name], steps.get(name)) for name, ours in zip(names, actual)
+    ]
 
 
-def _compare(name: str, ours: Array, theirs: Array) -> Layer:
+def _compare(name: str, ours: Array, theirs: Array, steps: Array | None) -> Layer:
     is_integer, gaps = theirs.dtype.kind in "iu", np.abs(ours.astype(np.float64) - theirs)
     unit = 1 if is_integer else np.abs(theirs).max(initial=0) or 1
     largest = float(gaps.max(initial=0) / unit)
-    return Layer(name, is_integer, largest, int(np.count_nonzero(gaps)), theirs.size)
+    from_tie = None if steps is None else float(np.abs(steps % 1 - 0.5)[gaps > 0].max(initial=0))
+    return Layer(name, is_integer, largest, int(np.count_nonzero(gaps)), theirs.size, from_tie)
 
 
 def main(model: str, inputs: str) -> int:
@@ -101,7 +118,9 @@ def main(model: str, inputs: str) -> int:
     print(
         f"{len(integers)} integer tensors: {sum(layer.differing for layer in integers)} of "
         f"{sum(layer.count for layer in integers)} values differ, by at most "
-        f"{max((layer.largest for layer in integers), default=0):g}. Floats differ by at most "
+        f"{max((layer.largest for layer in integers), default=0):g}, and lay within "
+        f"{max(layer.from_tie or 0 for layer in layers):.1e} steps of a tie. "
+        "Floats differ by at most "
         f"{max((layer.largest for layer in layers if not layer.is_integer), default=0):.1e}."
     )
     return int(not all(layer.is_rounding for layer in layers))
