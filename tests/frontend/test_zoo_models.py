@@ -4,19 +4,24 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
+from benchmarks.rounding import compare_layers
 from benchmarks.zoo import HELDOUT_FOLDER, MAIN_FOLDER, heldout, main
 from onnxkiln.measure.difference import relative_error
 
 from .model_runs import compiled, reference
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[2]
+QUANTISED = ["minilm-int8", "resnet50-qdq"]
 
 # The relative L2 error that is allowed, where it is not 1e-4.
 TOLERANCES = {
     "piper": 1e-3,
-    "electra-fp16": 5e-3,  # ONNX Runtime rounds more intermediate values to float16.
+    "electra-fp16": 1e-3,  # ONNX Runtime rounds more intermediate values to float16.
 }
 
 
@@ -31,11 +36,22 @@ def built(name):
     return folder
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("name", [*main.MODELS, *heldout.MODELS])
+def cases_in(folder):
+    return {path.stem: dict(np.load(path)) for path in sorted(folder.glob("*.npz"))}
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_a_quantised_model_differs_by_rounding_alone(name):
+    folder = built(name)
+    feeds, *_ = cases_in(folder).values()
+    layers = compare_layers(onnx.load(folder / "model.onnx"), feeds)
+    assert layers and [layer for layer in layers if not layer.is_rounding] == []
+
+
+@pytest.mark.parametrize("name", [n for n in (*main.MODELS, *heldout.MODELS) if n not in QUANTISED])
 def test_every_case_matches(name):
     folder = built(name)
     ours, theirs = compiled(folder / "model.onnx"), reference(folder / "model.onnx")
-    cases = {path.stem: dict(np.load(path)) for path in sorted(folder.glob("*.npz"))}
+    cases = cases_in(folder)
     errors = {case: relative_error(ours(feeds), theirs(feeds)) for case, feeds in cases.items()}
     assert max(errors.values()) <= TOLERANCES.get(name, 1e-4), errors

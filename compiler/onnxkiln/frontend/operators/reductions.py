@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeAlias
 
 from onnxkiln_passes.ir import ops, sizes
+from onnxkiln_passes.ir.dtypes import I32, I64
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.primitives import put
 from onnxkiln_passes.ir.sizes import Shape
@@ -84,8 +85,10 @@ def arg_extreme(
     hit = ops.equal(x, ops.reduce(x, combine, [axis]))
     if x.dtype.is_float:
         hit = hit | ops.apply("isnan", x)
-    miss, choose = (-1, "max") if select_last_index else (sizes.LARGEST, "min")
-    found = ops.reduce(ops.where(hit, ramp(x.shape[axis], axis, x.rank), miss), choose, [axis])
+    counted = I32 if sizes.at_most(x.shape[axis], 2**31 - 1) else I64  # Narrow ones are faster.
+    places = ramp(x.shape[axis], axis, x.rank).astype(counted)
+    miss, choose = (-1, "max") if select_last_index else (counted.limits[1], "min")
+    found = ops.reduce(ops.where(hit, places, miss), choose, [axis]).astype(I64)
     return found if keepdims else ops.squeeze(found, [axis])
 
 

@@ -122,7 +122,13 @@ def _pad_axis(x: Value, axis: int, before: Size, after: Size, mode: str) -> Valu
         period = ops.from_size(sizes.maximum(2 * length - 2, 1))
         place = floor_mod(place, period)
         place = ops.minimum(place, period - place)
-    return ops.gather(ops.narrow(x, axis, cut, length), place, axis=axis)
+    kept = ops.narrow(x, axis, cut, length)
+    if not (isinstance(before, int) and isinstance(after, int) and min(before, after) >= 0):
+        return ops.gather(kept, place, axis=axis)
+    # Only the borders need gathering, which is slower than copying.
+    ends = ops.narrow(place, 0, 0, before), ops.narrow(place, 0, total - after, after)
+    left, right = (ops.gather(kept, end, axis=axis) for end in ends)
+    return ops.concat([left, kept, right], axis)
 
 
 @converts("CenterCropPad")
