@@ -29,7 +29,7 @@ class Layer(NamedTuple):
     is_integer: bool
     largest: float  # In steps, or for floats as a share of the largest value.
     differing: int
-    count: int
+    size: int
     from_tie: float | None  # In steps, the furthest that a differing value was before rounding.
 
     @property
@@ -37,7 +37,7 @@ class Layer(NamedTuple):
         if not self.is_integer:
             return self.largest <= 1e-4
         if self.from_tie is None:  # A QLinear operator does not show its floats. Few are near ties.
-            return self.largest <= 1 and self.differing <= 1 + self.count // 100
+            return self.largest <= 1 and self.differing <= 1 + self.size // 100
         return self.largest <= 1 and self.from_tie <= 1e-3
 
 
@@ -112,12 +112,12 @@ def main(model: str, inputs: str) -> int:
     for layer in layers:
         verdict = "" if layer.is_rounding else "MORE THAN ROUNDING"
         print(
-            f"{layer.largest:9.2g} {layer.differing:8} of {layer.count:<8} {layer.name} {verdict}"
+            f"{layer.largest:9.2g} {layer.differing:8} of {layer.size:<8} {layer.name} {verdict}"
         )
     integers = [layer for layer in layers if layer.is_integer]
     print(
         f"{len(integers)} integer tensors: {sum(layer.differing for layer in integers)} of "
-        f"{sum(layer.count for layer in integers)} values differ, by at most "
+        f"{sum(layer.size for layer in integers)} values differ, by at most "
         f"{max((layer.largest for layer in integers), default=0):g}, and lay within "
         f"{max(layer.from_tie or 0 for layer in layers):.1e} steps of a tie. "
         "Floats differ by at most "

@@ -143,7 +143,7 @@ def _lay_out(x: Value, forest: Forest, silent: int) -> tuple[Value, Value, Array
     children = [forest.if_true, forest.if_false]
     roots = np.append(forest.roots, [~silent] * (2 - len(forest.roots) % 2))
     node = np.append(np.where(true_is_low, children, children[::-1]).T, roots).reshape(-1, 2)
-    position = np.arange(len(node))[:, None] * RECORD + [0, 1]
+    position: Array = np.arange(len(node))[:, None] * RECORD + [0, 1]
     is_leaf, row = node < 0, np.maximum(node, -1)
     table = np.zeros(len(node) * RECORD, keys.dtype.storage)
     bound = _bounds(forest.threshold, forest.mode)
