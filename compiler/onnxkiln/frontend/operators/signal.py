@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import onnx
 
 from onnxkiln_passes.ir import control, ops, sizes
@@ -67,6 +68,24 @@ def _fitted(x: Value, length: Size) -> Value:
     return ops.pad(x, put([(0, 0)] * x.rank, x.rank - 2, (0, length - x.shape[-2])))
 
 
+def _is_own_mirror(length: Size) -> Value:
+    """Marks the first and the middle frequency."""
+    doubled = ramp(length, 0, 2) * 2
+    return ops.equal(doubled, 0) | ops.equal(doubled, ops.from_size(length))
+
+
+def _with_real_bins_settled(spectrum: Value) -> Value:
+    """Where a real signal's bin is real and negative, its phase must come out as +pi.
+
+    Exporters spell atan2 with `imaginary > 0`, so a true zero would give -pi, which a vocoder never
+    saw in training. The least positive number stands in for it.
+    """
+    negative = ops.narrow(spectrum, -1, 0, 1) < 0
+    least = ops.constant(np.finfo(spectrum.dtype.storage).tiny, spectrum.dtype)
+    imaginary = _is_own_mirror(spectrum.shape[-2]) & ops.equal(ramp(2), 1)
+    return ops.where(imaginary, ops.where(negative, least, 0), spectrum)
+
+
 def _dft(x: Value, length: Size | None, inverse: int, onesided: int) -> Value:
     given, parts = x.shape[-2:]
     control.check(
@@ -78,11 +97,11 @@ def _dft(x: Value, length: Size | None, inverse: int, onesided: int) -> Value:
     wide = _fitted(ops.widen(x), length)
     if not inverse:
         spectrum = _transform(wide, -1)
+        spectrum = _with_real_bins_settled(spectrum) if parts == 1 else spectrum
         return like(_fitted(spectrum, length // 2 + 1) if onesided else spectrum, x)
-    if onesided:  # Each frequency but the first and the middle one also stands for its mirror.
-        doubled, whole = ramp(length, 0, 2) * 2, ops.from_size(length)
-        alone = ops.equal(doubled, 0) | ops.equal(doubled, whole)
-        wide = ops.where(alone, wide, ops.where(doubled < whole, wide * 2, 0))
+    if onesided:
+        mirrored = ops.where(ramp(length, 0, 2) * 2 < ops.from_size(length), wide * 2, 0)
+        wide = ops.where(_is_own_mirror(length), wide, mirrored)
     signal = _transform(wide, 1) / ops.from_size(length, wide.dtype)
     return like(ops.narrow(signal, -1, 0, 1) if onesided else signal, x)
 
