@@ -78,6 +78,10 @@ class Size(NamedTuple):
         return normal(self.rows, self.width)
 
     @property
+    def points(self) -> Fed:
+        return normal(self.rows * self.width // 3, 3)
+
+    @property
     def image(self) -> Fed:
         return normal(1, self.channels, self.side, self.side)
 
@@ -144,6 +148,9 @@ CASES: dict[str, Callable[[Size], Case]] = {
     "Add-int64": lambda s: Case("Add", *[integers(1000, s.rows, s.width)] * 2),
     "Mul-row": lambda s: Case("Mul", s.matrix, weights(s.width)),
     "Div-column": lambda s: Case("Div", s.matrix, positive(s.rows, 1)),
+    "Mul-short": lambda s: Case("Mul", s.points, weights(3)),
+    "Add-uint8": lambda s: Case("Add", octets(s), octets(s)),
+    "And": lambda s: Case("And", *[Fed(s.matrix.array > 0)] * 2),
     "Greater": lambda s: Case("Greater", s.matrix, weights(s.width)),
     "Where": lambda s: Case("Where", Fed(s.matrix.array > 0), s.matrix, np.float32(0)),
     "Cast-float16": unary("Cast", to=TensorProto.FLOAT16),
@@ -151,6 +158,8 @@ CASES: dict[str, Callable[[Size], Case]] = {
     "ReduceSum-rows": reduction("ReduceSum", 0),
     "ReduceSum-last": reduction("ReduceSum", 1),
     "ReduceSum-all": lambda s: Case("ReduceSum", positive(s.rows, s.width)),
+    "ReduceSum-short": lambda s: Case("ReduceSum", s.points, ints(1)),
+    "ReduceMax-rows": reduction("ReduceMax", 0),
     "ReduceMax": reduction("ReduceMax", 1),
     "ReduceL2": reduction("ReduceL2", 1),
     "ReduceMean-channels": on_image("ReduceMean", ints(1)),
@@ -158,9 +167,12 @@ CASES: dict[str, Callable[[Size], Case]] = {
     "ArgMax-channels": on_image("ArgMax", axis=1),
     "CumSum": lambda s: Case("CumSum", s.matrix, np.int64(1)),
     "TopK": lambda s: Case("TopK", s.matrix, ints(10), results=2),
+    "TopK-all": lambda s: Case("TopK", s.matrix, ints(s.width), results=2),
+    "TopK-one-row": lambda s: Case("TopK", normal(1, 50 * s.width), ints(50), results=2),
     "NonZero": lambda s: Case("NonZero", Fed(s.matrix.array > 1)),
     "Softmax": unary("Softmax"),
     "Softmax-channels": on_image("Softmax", axis=1),
+    "Softmax-short": lambda s: Case("Softmax", normal(s.rows * s.width // 10, 10)),
     "LogSoftmax": unary("LogSoftmax"),
     "LayerNormalization": lambda s: Case("LayerNormalization", s.matrix, *[weights(s.width)] * 2),
     "RMSNormalization": lambda s: Case("RMSNormalization", s.matrix, weights(s.width)),
@@ -173,9 +185,12 @@ CASES: dict[str, Callable[[Size], Case]] = {
     ),
     "Transpose": unary("Transpose"),
     "Transpose-to-nhwc": on_image("Transpose", perm=[0, 2, 3, 1]),
+    "Transpose-short": lambda s: Case("Transpose", s.points),
+    "Transpose-uint8": lambda s: Case("Transpose", octets(s)),
     "Transpose-heads": lambda s: Case("Transpose", s.heads, perm=[0, 2, 1, 3]),
     "Concat-channels": lambda s: Case("Concat", s.image, s.image, axis=1),
     "Concat-last": lambda s: Case("Concat", s.matrix, s.matrix, axis=1),
+    "Concat-short": lambda s: Case("Concat", s.points, s.points, axis=1),
     "Split": unary("Split", axis=1, num_outputs=2, results=2),
     "Slice-strided": on_image("Slice", ints(1, 1), ints(-1, -1), ints(2, 3), ints(2, 2)),
     "Pad": on_image("Pad", ints(0, 0, 2, 2, 0, 0, 2, 2)),

@@ -133,14 +133,14 @@ def chain(seed, x):
     return x + 1
 
 
-def check(seed, **options):
+def check(seed):
     rng = random.Random(seed)
     types = [draw_type(rng) for _ in range(CHAINS)]
 
     def build(*inputs):
         return [chain(f"{seed}.{k}", x) for k, x in enumerate(inputs)]
 
-    actual, expected = compiled(build, types, **options), interpreted(build, types)
+    actual, expected = compiled(build, types), interpreted(build, types)
     numbers = np.random.default_rng(seed)
     for run, (n, m) in enumerate(RUNS):
         shapes = [[{N: n, M: m}.get(size, size) for size in x.shape] for x in types]

@@ -15,7 +15,18 @@ from tvm import tirx
 
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.dtypes import BOOL, I64, U32, DType
-from onnxkiln_passes.ir.expr import Apply, Buffer, Const, Expr, Index, Load, Lookup, Reduce, When
+from onnxkiln_passes.ir.expr import (
+    Apply,
+    Buffer,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Lookup,
+    Reduce,
+    When,
+    when,
+)
 from onnxkiln_passes.ir.sizes import Counter, Extreme, Poly, Quotient, Size, Symbol
 from onnxkiln_passes.ir.term import Term, substitute, walk
 
@@ -79,7 +90,7 @@ class Emitter:
         return self.function.bind(self.function.hidden(value)) if deep else value
 
     def sealed(self, size: Size) -> Size:
-        """As `index`, but LLVM computes it once, here, and does not fold it into later addresses."""
+        """As `index`, but LLVM computes it here, and does not fold it into later addresses."""
         if isinstance(size, int):
             return size
         pointer = tirx.reinterpret("handle", tirx.Cast("uint64", self.lower(size)))
@@ -89,7 +100,7 @@ class Emitter:
         )
 
     def free_vector_registers(self) -> None:
-        """Keeps values that LLVM has hoisted out of a loop from crowding out the sums that follow."""
+        """Keeps values that LLVM hoists out of a loop from crowding out the sums that follow."""
         if self.target.vector_bytes == 32:
             self.function.emit(
                 tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.x86.avx.vzeroupper"))
@@ -434,6 +445,11 @@ class Emitter:
             value = tirx.BufferLoad(array, [self._position(address)])
         elif isinstance(stride, int) and stride in SHUFFLED_STRIDES:
             value = self._shuffled(array, address - stride * lane.size, stride, lane)
+        elif stride and sizes.interval(stride) == (0, 1) and len(load.index) == 1:
+            first = address - stride * lane.size  # Only a run knows whether this broadcasts.
+            return self.lower(
+                when([stride - 1], load.buffer[first + lane.size], load.buffer[first])
+            )
         else:
             elements = [tirx.BufferLoad(array, [at]) for at in self._positions(address, lane)]
             value = tir.shuffle(elements, range(lane.width))

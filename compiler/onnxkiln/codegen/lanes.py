@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from onnxkiln_passes.ir import sizes
-from onnxkiln_passes.ir.expr import Apply, Expr, Load, Reduce, When
+from onnxkiln_passes.ir.expr import Apply, Const, Expr, Load, Reduce, When
 from onnxkiln_passes.ir.sizes import Counter, Quotient, Size
 from onnxkiln_passes.ir.term import Term, free_symbols, substitute, walk
 
@@ -93,7 +93,7 @@ def rewritten(part: Any, change: Callable[[Expr], Expr]) -> Any:
 def is_dense(load: Load, counter: Counter) -> bool:
     """Whether neighbouring values of `counter` read neighbouring elements, at least in runs."""
     if (stride := sizes.stride_of(load.address, counter)) is not None:
-        return stride in (0, 1)
+        return stride in (0, 1) or sizes.interval(stride) == (0, 1)
     run, lane = Counter("run", counter.extent // 4), Counter("offset", 4)
     address = substitute(load.address, {counter: 4 * run.size + lane.size})
     return sizes.stride_of(address, lane) in (0, 1)
@@ -118,7 +118,8 @@ def cost(part: Any, varying: Sequence[Counter] | None = None, *, reductions: boo
     """Roughly how many operations one element takes: all, or those that depend on `varying`."""
 
     def counts(term: Term) -> bool:
-        return isinstance(term, Expr) and (varying is None or not term.free.isdisjoint(varying))
+        computed = isinstance(term, Expr) and not isinstance(term, Const)
+        return computed and (varying is None or not term.free.isdisjoint(varying))
 
     total: Size = 0
     for term in filter(counts, walk(part, lambda t: counts(t) and not isinstance(t, Reduce))):

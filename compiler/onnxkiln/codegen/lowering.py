@@ -12,6 +12,7 @@ from onnxkiln_passes.ir.expr import Apply, Const, Expr, apply, const
 
 from . import tir
 from .approximations import APPROXIMATIONS
+from .lanes import lane_of
 from .raw import Raw, raw
 from .target import X86, Target
 from .tir import Tir
@@ -81,7 +82,13 @@ def expand(term: Apply) -> Expr | None:
             for bound, other in ((x, y), (y, x)):
                 if isinstance(bound, Const) and not np.isnan(bound.array):
                     return raw(name, bound, other)
-            return apply("select", apply("isnan", x), x, raw(name, x, y))
+            if lane_of(x) is None:
+                return apply("select", apply("isnan", x), x, raw(name, x, y))
+            # All ones is a NaN. LLVM would turn a select into slower comparisons.
+            bits = raw(name, x, y).bitcast(named(f"int{8 * dtype.itemsize}"))
+            return (bits | apply("select", apply("isnan", x), const(-1, bits.dtype), 0)).bitcast(
+                dtype
+            )
         case "isnan", _:
             return ~apply("equal", x, x)
         case "neg", "float":

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from onnxkiln_passes.ir import composites, sizes
-from onnxkiln_passes.ir.expr import Buffer, Formula, grid
+from onnxkiln_passes.ir.dtypes import F32
+from onnxkiln_passes.ir.expr import Apply, Buffer, Expr, Formula, Reduce, grid
 from onnxkiln_passes.ir.op import compose
 from onnxkiln_passes.ir.sizes import Quotient
 from onnxkiln_passes.ir.term import walk
 
+from ...approximations import exp_flushed
 from ...kernel import flat
-from ...lanes import counters_in, reductions_in
+from ...lanes import counters_in, reductions_in, rewritten
 from ...plan import Plan
 from .counters import split_at_quotients, with_joined_reductions
 from .nest import add_nest
 from .partials import with_partial_results
 
-_NORMS = (composites.softmax, composites.log_softmax, composites.layer_norm, composites.rms_norm)
+_SOFTMAXES = (composites.softmax, composites.log_softmax)
+_NORMS = (*_SOFTMAXES, composites.layer_norm, composites.rms_norm)
 
 
 def loops(plan: Plan) -> bool:
@@ -26,8 +31,20 @@ def loops(plan: Plan) -> bool:
             known = {x: formulas[x] for x in kernel.body.params}
             known[node.result] = materialize(plan, formulas[node.result])
             formulas = compose(kernel.body, known)
-    fill(plan, kernel.output, formulas[kernel.result])
+    result = formulas[kernel.result]
+    if any(node.op in _SOFTMAXES for node in kernel.anchors):
+        element = result.element
+        result = replace(result, element=lambda index: rewritten(element(index), _as_weight))
+    fill(plan, kernel.output, result)
     return True
+
+
+def _as_weight(term: Expr) -> Expr:
+    """Once a row's maximum is taken away, `exp` need not handle positive numbers."""
+    match term:
+        case Apply("exp", dtype, [Apply("sub", _, [_, Reduce("max")]) as shifted]) if dtype is F32:
+            return exp_flushed(shifted)
+    return term
 
 
 def _repeats_reductions(source: Formula) -> bool:
