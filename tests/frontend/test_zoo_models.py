@@ -1,8 +1,5 @@
 """Every model of both zoos, compiled once with its sizes free, against ONNX Runtime."""
 
-import subprocess
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
@@ -15,7 +12,6 @@ from .model_runs import compiled, reference
 
 pytestmark = pytest.mark.long
 
-ROOT = Path(__file__).parents[2]
 QUANTISED = ["minilm-int8", "resnet50-qdq"]
 
 # The relative L2 error that is allowed, where it is not 1e-4.
@@ -27,12 +23,7 @@ TOLERANCES = {
 
 def built(name):
     folder = (MAIN_FOLDER if name in main.MODELS else HELDOUT_FOLDER) / name
-    if not folder.exists():
-        needs = ["--with-requirements", "benchmarks/zoo/requirements.txt"]
-        build = ["python", "-m", "benchmarks.zoo", name, *["--heldout"] * (name in heldout.MODELS)]
-        subprocess.run(
-            ["uv", "run", "--isolated", "--no-project", *needs, *build], cwd=ROOT, check=True
-        )
+    assert folder.exists(), "build the zoos first, as benchmarks/README.md describes"
     return folder
 
 
