@@ -4,7 +4,6 @@ A seeded sample of each task's space is measured once. Both searches then replay
 """
 
 import argparse
-import math
 import random
 import tempfile
 import time
@@ -56,7 +55,8 @@ def measure(folder: Path, args: argparse.Namespace) -> None:
 
 
 def is_near(seen: Sequence[Trial], pool: Sequence[Trial]) -> bool:
-    return max(t.speedup for t in seen) * NEAR >= max(t.speedup for t in pool)
+    """The default counts for neither: where it is near the best, there would be no search."""
+    return max((t.speedup for t in seen[1:]), default=0) * NEAR >= max(t.speedup for t in pool[1:])
 
 
 def replay(pools: Pools, seed: int, *, learn: bool) -> dict[str, int]:
@@ -97,12 +97,12 @@ def main() -> None:
     print(table.header)
     for kernel, pool in pools.items():
         (schedule,) = (name[9:] for name in pool[0].features if name.startswith("schedule="))
-        near = sum(is_near([trial], pool) for trial in pool)
+        near = sum(is_near([pool[0], trial], pool) for trial in pool[1:])
         cells = str(len(pool) - 1), str(near), f"{max(t.speedup for t in pool):.2f}"
         means = (f"{fmean(run[kernel] for run in each):.1f}" for each in runs)
         print(table.row([f"{schedule} {kernel[:6]}", *cells, *means]))
     by_chance, learnt = (sum(sum(run.values()) for run in each) for each in runs)
-    print(f"\nXGBoost needs {learnt / (by_chance or math.nan):.2f} of random search's trials")
+    print(f"\nXGBoost needs {learnt / by_chance:.2f} of random search's trials")
 
 
 if __name__ == "__main__":
