@@ -42,7 +42,7 @@ KNOWN_FAILURES = [
         "geglu(_approximate_none|_float16)?(_expanded)?",
         6,
         False,
-        "Our float32 `erf` errs by 1e-7, which is 0.2% of GELU's tiny value at -4. They allow 0.1%.",
+        "`erf` errs by 1e-7 in float32, which is 0.2% of GELU at -4. They allow 0.1%.",
     ),
     Failure(
         "dft_inverse(_opset19)?",

@@ -347,7 +347,7 @@ CASES = (
 )
 
 
-@pytest.mark.parametrize("level", range(4))
+@pytest.mark.parametrize("level", [*(pytest.param(k, marks=pytest.mark.long) for k in range(3)), 3])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test_each_hard_case_is_right_at_each_level(case, level):
     model, feeds, expected = case()
