@@ -84,6 +84,7 @@ def exp_flushed(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
+    """Within 16 units, and one more for each that `x` is below zero. Under 2e-37 it may be zero."""
     scale, f = _split_binary(_clamp(x, -88.7, 30), -1 / math.log(2))
     # 2**f is above / below, whose division joins the one that is needed anyway.
     even = f * f + _EXP2_EVEN

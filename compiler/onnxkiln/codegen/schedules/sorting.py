@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.dtypes import BOOL, I32, I64, DType, named
@@ -119,7 +120,7 @@ class _Entries:
         length = _variable(e, _RUN)
         with _as_long_as(e, length < const(count, I64)):
             run = e.read_index(length)
-            self._each_run(count, 2 * run, lambda *part: self._merge(*part, run))
+            self._each_run(count, 2 * run, partial(self._merge, run))
             e.store(length, length * 2)
 
     def _each_run(self, count: Size, run: Size, body: Callable[[Size, Size, Size], None]) -> None:
@@ -139,7 +140,7 @@ class _Entries:
         with e.loop(count) as k:
             self.put(1 - side, start + e.read_index(ranks[k]), self.get(side, start + k))
 
-    def _merge(self, side: Size, start: Size, count: Size, run: Size) -> None:
+    def _merge(self, run: Size, side: Size, start: Size, count: Size) -> None:
         e, middle = self.e, start + sizes.minimum(run, count)
         left, right = _variable(e, start), _variable(e, middle)
         with e.loop(count) as k:

@@ -1,0 +1,130 @@
+"""Every schedule, compiled for CPUs other than this one."""
+
+import os
+import platform
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import TensorProto, compose
+
+import onnxkiln
+from benchmarks.operators.cases import CASES, Case, Size, normal, weights
+from onnxkiln.codegen.link import c_compiler
+from onnxkiln.codegen.target import find_target
+from onnxkiln.export import export
+from onnxkiln_runtime import InferenceSession, cpu, errors
+from onnxkiln_runtime.artifact import Artifact
+
+pytestmark = pytest.mark.long
+
+ODD = Size(rows=70, width=76, channels=40, side=21)
+NAMES = """
+    MatMul MatMul-vector MatMul-both-fed MatMulInteger Attention LSTM Conv-1x1 Conv-3x3 Conv-strided
+    Conv-depthwise Conv-1d Gelu Sin Pow Log Floor Greater Where Cast-float16 Add-int64 ReduceMax
+    ReduceSum-all ArgMax CumSum TopK NonZero Softmax Softmax-channels GroupNormalization Transpose
+    Transpose-uint8 Concat-last Pad DepthToSpace GatherElements MaxPool QuantizeLinear
+"""
+SCHEDULES = {"matmul", "conv", "winograd", "depthwise", "attention", "loops", "irregular"}
+
+
+@cache
+def every_schedule():
+    """One model of many separate operators, its inputs, and ONNX Runtime's results."""
+    cases = {name: CASES[name](ODD) for name in NAMES.split()}
+    halves = normal(70, 76)._replace(array=weights(70, 76).astype(np.float16))
+    cases["MatMul-float16"] = Case("MatMul", halves, weights(76, 50).astype(np.float16))
+    cases["Cast-from-float16"] = Case("Cast", halves, to=TensorProto.DOUBLE)
+    model, feeds = CASES["Relu"](ODD).model(), dict(CASES["Relu"](ODD).feeds)
+    for name, case in cases.items():
+        model.graph.MergeFrom(compose.add_prefix_graph(case.model().graph, name))
+        feeds |= {name + key: array for key, array in case.feeds.items()}
+    return model, feeds, onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+
+
+def artifact_for(name, folder):
+    path = folder / "model.kiln"
+    onnxkiln.compile(every_schedule()[0], path, cpu=name)
+    assert {step.schedule.split()[0] for step in Artifact(path).manifest.steps} >= SCHEDULES
+    return path
+
+
+def check(results):
+    model, _, expected = every_schedule()
+    for port, result, wanted in zip(model.graph.output, results, expected, strict=True):
+        share = {np.float32: 2e-5, np.float16: 1e-3}.get(wanted.dtype.type, 0)
+        tolerance = share * float(abs(wanted.astype(float)).max())
+        np.testing.assert_allclose(result, wanted, 0, tolerance, err_msg=port.name, strict=True)
+
+
+def emulated(path, machine, *options):
+    """Exports the artifact, and runs it from C under QEMU."""
+    _, feeds, expected = every_schedule()
+    export(path, path.parent)
+    source = Path(__file__).with_name("run_on_pipes.c")
+    build = [*c_compiler(f"{machine}-linux-gnu"), source, "-I.", "-L.", "-lkiln_model", "-O1"]
+    subprocess.run([*build, "-o", "program"], cwd=path.parent, check=True)
+    root = [] if machine == platform.machine() else ["-L", f"/usr/{machine}-linux-gnu"]
+    written = subprocess.run(
+        [f"qemu-{machine}", *root, *options, "./program"],
+        input=b"".join(np.int64(x.shape).tobytes() + x.tobytes() for x in feeds.values()),
+        stdout=subprocess.PIPE,
+        cwd=path.parent,
+        env=os.environ | {"LD_LIBRARY_PATH": str(path.parent)},
+        check=True,
+    ).stdout
+    *parts, rest = np.split(np.frombuffer(written, "u1"), np.cumsum([x.nbytes for x in expected]))
+    assert not rest.size
+    return [part.view(x.dtype).reshape(x.shape) for part, x in zip(parts, expected)]
+
+
+def runs_here(name):
+    target = find_target(name)
+    return target.triple == cpu.triple() and set(target.features) <= cpu.features()
+
+
+@pytest.mark.parametrize(
+    ("name", "machine", "oldest"),
+    [
+        ("aarch64", "aarch64", "cortex-a53"),
+        ("x86-64", "x86_64", "qemu64,-sse3"),
+        ("x86-64-v2", "x86_64", "Nehalem"),
+    ],
+)
+def test_an_artifact_runs_on_the_oldest_cpu_of_its_level(tmp_path, name, machine, oldest):
+    path = artifact_for(name, tmp_path)
+    check(emulated(path, machine, "-cpu", oldest))
+    if runs_here(name):
+        check(InferenceSession(path).run(None, every_schedule()[1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted", "unwanted"),
+    [
+        ("x86-64-v4", ["zmm31", "vpmaddwd"], ["vpdpwssd"]),
+        ("cascadelake", ["zmm31", "vpdpwssd"], []),
+        ("alderlake", ["ymm15", "vpdpwssd"], ["zmm", "ymm16"]),
+    ],
+)
+def test_newer_cpus_get_their_instructions(tmp_path, name, wanted, unwanted):
+    path, library = artifact_for(name, tmp_path), tmp_path / "code.so"
+    library.write_bytes(Artifact(path).code)
+    listing = subprocess.run(["objdump", "-d", library], capture_output=True, text=True).stdout
+    assert [word for word in (*wanted, *unwanted) if word in listing] == wanted
+    if runs_here(name):
+        check(InferenceSession(path).run(None, every_schedule()[1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("x86-64-v4", "needs CPU features .* avx512f"), ("aarch64", "was compiled for aarch64")],
+)
+def test_an_artifact_for_another_cpu_is_refused(tmp_path, monkeypatch, name, message):
+    onnxkiln.compile(CASES["Relu"](ODD).model(), tmp_path / "model.kiln", cpu=name)
+    monkeypatch.setattr(cpu, "triple", lambda: "x86_64-linux-gnu")
+    monkeypatch.setattr(cpu, "features", lambda: frozenset(find_target("x86-64-v3").features))
+    with pytest.raises(errors.InvalidArtifact, match=message):
+        InferenceSession(tmp_path / "model.kiln")
