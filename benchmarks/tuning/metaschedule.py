@@ -9,7 +9,6 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +28,7 @@ from onnxkiln.measure.race import OURS, interleave
 from onnxkiln_runtime import cpu
 
 HANDICAP = 10
+LATE = "the time is over"
 
 
 class Workload(NamedTuple):
@@ -90,10 +90,10 @@ def theirs(
     class StopWhenLate(meta_schedule.measure_callback.PyMeasureCallback):
         def apply(self, *_: object) -> None:
             if time.monotonic() > deadline:
-                raise TimeoutError
+                raise RuntimeError(LATE)
 
     database = meta_schedule.database.JSONDatabase(work_dir=str(folder))
-    with suppress(TimeoutError):
+    try:
         meta_schedule.tune_tir(
             function.with_attr("layout_free_buffers", [1]),
             target,
@@ -106,6 +106,9 @@ def theirs(
             num_tuning_cores=cores,
             seed=0,
         )
+    except RuntimeError as error:  # TVM keeps an error's text, but not its type.
+        if LATE not in str(error):
+            raise
     times = [np.mean([float(s) for s in r.run_secs]) for r in database.get_all_tuning_records()]
     return float(min(times)), len(times)
 
