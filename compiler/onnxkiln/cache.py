@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -60,10 +61,10 @@ def _compile(model: Source, options: Mapping[str, Any], folder: Path, key: str |
     draft = folder / f"{os.urandom(16).hex()}{PARTIAL_SUFFIX}"
     try:
         compile(model, draft, **options)
+        prune()
         artifact = Artifact(draft)  # Once mapped, it is safe from another process's pruning.
-        if key and key == cache_key(
-            model, options, folder
-        ):  # The model may have changed meanwhile.
+        # The model may have changed meanwhile.
+        if key and key == cache_key(model, options, folder):
             draft.replace(folder / f"{key}.kiln")
         return artifact
     finally:
@@ -95,6 +96,16 @@ def prune() -> None:
         if abandoned or (excess > 0 and (path.endswith(".kiln") or not recent)):
             Path(path).unlink(missing_ok=True)
             excess -= size
+
+
+def prune_now_and_then() -> None:
+    """For compiles that add only kernels. Listing a full cache takes longer than a small one."""
+    _prune_once(cache_directory(), int(time.monotonic()) // 60)
+
+
+@lru_cache(maxsize=1)
+def _prune_once(*_: object) -> None:
+    prune()
 
 
 def _cached_files() -> Iterator[tuple[float, int, str]]:

@@ -21,7 +21,7 @@ from onnxkiln_runtime.artifact import write_artifact
 from onnxkiln_runtime.errors import Fail, InvalidArgument, InvalidGraph
 from onnxkiln_runtime.manifest import Manifest, Port
 
-from .cache import prune
+from .cache import prune_now_and_then
 from .codegen.kernel import Kernel
 from .codegen.plan import Plan
 from .codegen.program import Program, Progress, generate
@@ -36,9 +36,8 @@ from .tuning.matching import Matches, match
 Observer = Callable[[str, Function], None]
 
 _ONE_AT_A_TIME = threading.RLock()  # Sizes and formulas are interned in one table.
-_DEEPEST_CALL = (
-    6000  # Formulas are read recursively. Fusion bounds their depth, whatever the model.
-)
+# Formulas are read recursively. Fusion bounds their depth, whatever the model.
+_DEEPEST_CALL = 6000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +73,7 @@ def compile(
         if chosen.records is not None:
             variants, matches = match(chosen.records, imported.function, generator)
         program = generator.write(imported, variants, path, report)
-    prune()
+    prune_now_and_then()
     return Summary(
         path=path,
         size=path.stat().st_size,
