@@ -55,7 +55,7 @@ class _Attention:
         self.k, self.v = ((materialize if self.copies else addressable)(plan, x) for x in (k, v))
         *self.heads, self.queries, self.size = node.result.shape
         self.keys, self.depth = k.shape[-2:]
-        self.tile = tile = Tile.choose(plan, F32, 2 * plan.target.lanes())
+        self.tile = tile = Tile.choose(plan, F32, 2 * plan.target.lanes(), self.keys)
         self.block = tile.rows * plan.knob("key_tiles", 32, (8, 16, 20, 32, 48))
         self.buffers = self.block_of_queries, self.weights, self.sums, self.rows, self.line = (
             scratch("queries", F32, self.depth, tile.width),

@@ -54,7 +54,9 @@ def sole_anchor(plan: Plan, op: object) -> Node | None:
 def _tile_and_depth(
     plan: Plan, node: Node, columns: Size, depth: Sequence[Size]
 ) -> tuple[Tile, Shape]:
-    tile = Tile.choose(plan, node.result.dtype, columns, pairs=node.operands[0].dtype is I16)
+    tile = Tile.choose(
+        plan, node.result.dtype, columns, sizes.product(depth), pairs=node.operands[0].dtype is I16
+    )
     return tile, paired(tuple(depth)) if tile.pairs else tuple(depth)
 
 

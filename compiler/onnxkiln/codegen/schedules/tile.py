@@ -21,6 +21,7 @@ from ..raw import multiply_add, raw
 
 _IN_FLIGHT = 8  # Independent sums that keep the multipliers busy: their latency times their number.
 _UNROLLED_DEPTH = 9
+_SHORT_DEPTH = 32
 
 Rows = Sequence[tuple[Size, Callable[[Size], Expr]]]  # Each row's number, and its sums by column.
 
@@ -47,7 +48,9 @@ class Tile:
     together: int = 1  # Rows that go through a long epilogue in step.
 
     @staticmethod
-    def choose(plan: Plan, dtype: DType, columns: Size, *, pairs: bool = False) -> Tile:
+    def choose(
+        plan: Plan, dtype: DType, columns: Size, depth: Size, *, pairs: bool = False
+    ) -> Tile:
         """The tile that fills the registers and wastes the fewest columns."""
         lanes, registers = plan.target.lanes(dtype.itemsize), plan.target.registers
 
@@ -62,9 +65,10 @@ class Tile:
         # Unrolled integer sums get reordered by LLVM, which then runs out of registers.
         choices = (2, 3, 1) if registers == 16 else (4, 3, 2, 1)
         vectors = plan.knob("tile_vectors", min(choices, key=price), choices)
-        height = plan.knob(
-            "tile_rows", rows(vectors), range(max(1, rows(vectors) - 2), rows(vectors) + 1)
-        )
+        # Over a short depth, a smaller tile's stores overlap better with the next one's sums.
+        short = registers == 16 and vectors == 2 and sizes.at_most(depth, _SHORT_DEPTH)
+        heights = range(max(1, rows(vectors) - 2), rows(vectors) + 1)
+        height = plan.knob("tile_rows", heights[0 if short else -1], heights)
         return Tile(
             dtype,
             height,

@@ -43,7 +43,8 @@ class Patches:
         self.plan, self.node, self.axes = plan, node, axes
         batch, *self.space, self.columns = node.result.shape
         dtype = node.result.dtype
-        self.tile = Tile.choose(plan, dtype, self.columns, pairs=dtype is not F32)
+        depth = node.operands[1].shape[-2] * math.prod(axis.pieces for axis in axes)
+        self.tile = Tile.choose(plan, dtype, self.columns, depth, pairs=dtype is not F32)
         self.grid = (batch, *(axis.patches(size) for axis, size in zip(self.axes, self.space)))
         self.filters = Filters(plan, node, self.axes, self.tile)
         self.input = self._input()
