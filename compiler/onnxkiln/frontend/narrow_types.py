@@ -53,9 +53,6 @@ def decode(x: Value) -> Value:
 def encode(x: Value, dtype: DType, *, saturate: bool = True, round_mode: str = "up") -> Value:
     """Integers wrap. Floats round to the nearest, but for `round_mode` in float8e8m0."""
     if is_narrow_integer(dtype):
-        if x.dtype.is_float:  # ONNX leaves floats out of range undefined. ml_dtypes gives zero.
-            low, high = integer_limits(dtype)
-            x = ops.where((x > low - 1) & (x < high + 1), x, 0)
         code = x.astype(I32) & ((1 << bit_width(dtype)) - 1)
     else:
         x = x if x.dtype is F64 else x.astype(F32)
