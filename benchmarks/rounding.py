@@ -111,9 +111,7 @@ def main(model: str, inputs: str) -> int:
     layers = compare_layers(onnx.load(model), dict(np.load(inputs)))
     for layer in layers:
         verdict = "" if layer.is_rounding else "MORE THAN ROUNDING"
-        print(
-            f"{layer.largest:9.2g} {layer.differing:8} of {layer.size:<8} {layer.name} {verdict}"
-        )
+        print(f"{layer.largest:9.2g} {layer.differing:8} of {layer.size:<8} {layer.name} {verdict}")
     integers = [layer for layer in layers if layer.is_integer]
     print(
         f"{len(integers)} integer tensors: {sum(layer.differing for layer in integers)} of "

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
 
     from .driver import compile as compile
     from .install import install_as_onnxruntime as install_as_onnxruntime
-    from .session import InferenceSession as InferenceSession
-    from .tuning.tuner import tune as tune  # type: ignore[assignment]
+    from .session import InferenceSession as InferenceSession  # type: ignore[assignment]
+    from .tuning.tuner import tune as tune
 
 _HOMES = {
     "compile": ".driver",

@@ -105,9 +105,9 @@ def expand(term: Apply) -> Expr | None:
             safe = raw(name, x, apply("select", negates, 1, y))
             return apply("select", negates, -x if name == "div" else const(0, dtype), safe)
         case "shift_left" | "shift_right", _:
-            bits = 8 * dtype.itemsize
-            fits = y.astype(U64) < bits
-            beyond = raw(name, x, const(bits - 1, dtype)) if dtype.kind == "int" else 0
+            width = 8 * dtype.itemsize
+            fits = y.astype(U64) < width
+            beyond = raw(name, x, const(width - 1, dtype)) if dtype.kind == "int" else 0
             return apply("select", fits, raw(name, x, y), beyond)
     return None
 

@@ -42,12 +42,12 @@ def copy_across(
             for k, vector in enumerate(transposed(e, square)):
                 store(i * lanes + lane, j * lanes + k, vector)
         if columns % lanes != 0:
-            with e.loop(columns % lanes) as k:
-                place = i * lanes + lane, whole_columns * lanes + k
+            with e.loop(columns % lanes) as rest:
+                place = i * lanes + lane, whole_columns * lanes + rest
                 store(*place, load(*place))
     if rows % lanes != 0:
-        with e.loop(rows % lanes) as k:
-            row = whole_rows * lanes + k
+        with e.loop(rows % lanes) as rest:
+            row = whole_rows * lanes + rest
             e.vectors(columns, [lanes], lambda column: store(row, column, load(row, column)))
 
 

@@ -80,8 +80,8 @@ class Tile:
         assert isinstance(count, int)
         # The loop indexes a copy, because that keeps the sums themselves in registers.
         copy = e.local(sums.dtype, count)
-        for at in range(count):
-            e.store(copy[at], sums[at])
+        for n in range(count):
+            e.store(copy[n], sums[n])
         with e.loop(count) as k:
             at = [first + line for (_, _, first, _), line in zip(self.sides, place(k))]
             extents = (self.product.rows, self.product.columns)
