@@ -192,3 +192,13 @@ def test_integers_wrap_and_never_trap(dtype):
     for count in (1, 100):
         with pytest.raises(OnnxKilnError, match="zero"):
             run(np.ones(count, dtype.storage), np.arange(count, dtype=dtype.storage)[::-1].copy())
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+def test_the_normal_distribution_keeps_its_tail(cpu):
+    run = compiled(lambda x: [ops.apply("normal_cdf", x)], [Type(F32, (N,))], cpu=cpu)
+    x = floats()
+    (actual,), expected = run(x), np.vectorize(math.erfc)(x.astype(np.float64) / -math.sqrt(2)) / 2
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-7)
+    np.testing.assert_allclose(actual[x > -4.5], expected[x > -4.5], rtol=1e-4)
+    assert (actual[x < -12] == 0).all() and (actual[x > 6] == 1).all()

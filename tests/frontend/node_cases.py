@@ -39,12 +39,6 @@ KNOWN_FAILURES = [
         "It counts what `ceil_mode` adds beyond the padding. PyTorch and ONNX Runtime do not.",
     ),
     Failure(
-        "geglu(_approximate_none|_float16)?(_expanded)?",
-        6,
-        False,
-        "`erf` errs by 1e-7 in float32, which is 0.2% of GELU at -4. They allow 0.1%.",
-    ),
-    Failure(
         "dft_inverse(_opset19)?",
         2,
         False,

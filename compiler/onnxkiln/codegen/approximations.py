@@ -32,6 +32,11 @@ _ERF_BELOW = (
     2.31595656e-5,
     -1.1220992e-7,
 )
+_LOG2_TAIL = (
+    *(-1, -1.15111077, -0.459147905, -0.0527046722, 0.00738783772),
+    *(-3.94711107e-4, -7.81926392e-5, 1.68025932e-5, -9.88538737e-7),
+)
+_TAIL_IS_ZERO = 11.21
 _ERF_IS_ONE = 3.92
 
 
@@ -77,10 +82,14 @@ def _split_binary(x: Expr, factor: float) -> tuple[Expr, Expr]:
     return _power_of_two(biased.bitcast(U32)), multiply_add(x, slope, _ROUNDER - biased)
 
 
+def _exp2(x: Expr, factor: float = 1) -> Expr:
+    scale, fraction = _split_binary(x, factor)
+    return _polynomial(fraction, _EXP2) * scale
+
+
 def exp_flushed(x: Expr) -> Expr:
     """For the weights of a softmax: `x` is not positive, and tiny results are zero."""
-    scale, fraction = _split_binary(apply("max", x, -88), 1 / math.log(2))
-    return _polynomial(fraction, _EXP2) * scale
+    return _exp2(apply("max", x, -88), 1 / math.log(2))
 
 
 def sigmoid(x: Expr) -> Expr:
@@ -103,6 +112,12 @@ def erf(x: Expr) -> Expr:
     x = _clamp(x, -_ERF_IS_ONE, _ERF_IS_ONE)
     square = x * x
     return x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
+
+
+def normal_cdf(x: Expr, exp2: Callable[[Expr], Expr] = _exp2) -> Expr:
+    """From the logarithm of its tail, where `1 + erf` would lose every digit."""
+    tail = exp2(_polynomial(apply("min", abs(x), _TAIL_IS_ZERO), _LOG2_TAIL))
+    return apply("select", x.bitcast(I32) < 0, tail, 1 - tail)
 
 
 def expm1(x: Expr) -> Expr:
@@ -169,7 +184,7 @@ def _wave(name: str, phase: float, x: Expr) -> Expr:
 
 
 APPROXIMATIONS: dict[str, Callable[..., Expr]] = {
-    **{f.__name__: f for f in (exp, expm1, sigmoid, tanh, erf, log, log1p)},
+    **{f.__name__: f for f in (exp, expm1, sigmoid, tanh, erf, normal_cdf, log, log1p)},
     "pow": _power,
     "sin": partial(_wave, "sin", 0),
     "cos": partial(_wave, "cos", 0.5),

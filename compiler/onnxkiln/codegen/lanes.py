@@ -136,7 +136,9 @@ def cost(part: Any, varying: Sequence[Counter] | None = None, *, reductions: boo
 _GUARD_COST = 10
 _COSTS = {
     **dict.fromkeys(("div", "sqrt"), 6),
-    **dict.fromkeys(("exp", "sigmoid", "tanh", "erf", "log", "expm1", "log1p", "sin", "cos"), 20),
+    **dict.fromkeys(
+        ("exp", "sigmoid", "tanh", "erf", "normal_cdf", "log", "expm1", "log1p", "sin", "cos"), 20
+    ),
     "pow": 80,
     **dict.fromkeys(("tan", "rem", "sinh", "cosh", "asin", "acos", "atan"), 200),
 }

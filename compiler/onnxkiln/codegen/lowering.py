@@ -70,6 +70,8 @@ def expand(term: Apply) -> Expr | None:
     match name, y.dtype.kind:
         case "cast", _:
             return _expand_cast(x, dtype)
+        case "normal_cdf", _:
+            return apply("erf", x * 0.5**0.5) * 0.5 + 0.5
         case "sigmoid", _:
             return apply("exp", apply("min", x, 0)) / (1 + apply("exp", -abs(x)))
         case "max" | "min", "bool":

@@ -61,7 +61,7 @@ def gelu(x: Value, *, approximate: bool) -> Value:
     if approximate:  # 0.5 * (1 + tanh(u)) is sigmoid(2u).
         scale = 2 * math.sqrt(2 / math.pi)
         return x * x.apply("sigmoid", x * (x * x * (0.044715 * scale) + scale))
-    return x * (x.apply("erf", x * math.sqrt(0.5)) * 0.5 + 0.5)
+    return x * x.apply("normal_cdf", x)
 
 
 @Composite

@@ -76,6 +76,7 @@ SCALARS: dict[str, Scalar] = {
     "pow": Scalar(np.power, 2),
     "round": Scalar(np.rint),
     "erf": Scalar(_erf),
+    "normal_cdf": Scalar(lambda x: np.vectorize(math.erfc, [x.dtype])(x * -math.sqrt(0.5)) / 2),
     "sigmoid": Scalar(lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))),
     **{
         name: Scalar(getattr(np, name))

@@ -7,6 +7,7 @@ functions named `kiln_*` are in each language's library.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tvm import tirx
@@ -81,6 +82,8 @@ class Scalars:
         name, x, y = term.name, term.operands[0], term.operands[-1]
         if isinstance(term, Raw):
             return None
+        if name == "normal_cdf" and x.dtype is F32:  # A driver may simplify our own `exp` away.
+            return approximations.normal_cdf(x, lambda y: apply("exp", y * math.log(2)))
         if name == "erf" and not self.wide:
             return approximations.erf(x)
         if name in ("shift_left", "shift_right"):
@@ -89,7 +92,7 @@ class Scalars:
             safe = Apply(name, term.dtype, (x, apply("select", apply("equal", y, 0), 1, y)))
             return lowering.expand(safe) or raw(name, *safe.operands)
         exact = name in ("neg", "abs", "max", "min", "xor", "equal") and not y.dtype.is_float
-        return lowering.expand(term) if exact or name == "cast" else None
+        return lowering.expand(term) if exact or name in ("cast", "normal_cdf") else None
 
     def _shift(self, name: str, x: Expr, y: Expr) -> Expr:
         if self.is_checked(x.dtype) and name == "shift_left":
