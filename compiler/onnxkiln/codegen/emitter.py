@@ -302,7 +302,7 @@ class Emitter:
             outer, self._deepest = self._deepest, 0
             value = self._lower(term)
             if not isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm):
-                value = self._bind(value, getattr(term, "dtype", I64))
+                value = self._bind(value, term)
             self._depths[term], self._deepest = self._deepest, outer
             self.define(term, value)
             inner = walk(term) if isinstance(term, Reduce | When) else (term, *term.children)
@@ -314,9 +314,11 @@ class Emitter:
         self._deepest = max(self._deepest, self._depths.get(term, 0))
         return value
 
-    def _bind(self, value: Tir, dtype: DType) -> Tir:
+    def _bind(self, value: Tir, term: Term) -> Tir:
         self._deepest += 1
-        if self._deepest >= _DEEPEST_BINDING and dtype is not BOOL:
+        # TVM simplifies what is bound, which fails on some arithmetic, so it sees only indices.
+        risky = isinstance(term, Apply) or self._deepest >= _DEEPEST_BINDING
+        if risky and getattr(term, "dtype", I64) is not BOOL:
             value, self._deepest = self.function.hidden(value), 0
         return self.function.bind(value)
 

@@ -179,7 +179,7 @@ class DeviceEmitter(Emitter):
     def lower(self, term: Term | int) -> Tir:
         return small(term) if isinstance(term, int) else super().lower(term)
 
-    def _bind(self, value: Tir, dtype: DType) -> Tir:
+    def _bind(self, value: Tir, term: Term) -> Tir:
         """TVM's range analysis is slow and brittle, but stops at a call, even one with no name."""
         return self.function.bind(tir.call(str(value.ty.dtype), "", value))
 
