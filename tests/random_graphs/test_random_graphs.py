@@ -4,7 +4,7 @@ import pytest
 
 from .cases import check, compiled, interpreted
 
-WINOGRAD_ON_INFINITY = 152
+WINOGRAD_ON_INFINITY, MASKED_ROW_OF_NAN_VALUES = 152, 391
 
 
 def seeds(quick, every):
@@ -16,6 +16,6 @@ def test_the_passes_keep_a_graphs_meaning(seed):
     check(seed, interpreted)
 
 
-@pytest.mark.parametrize("seed", [*seeds(2, 30), WINOGRAD_ON_INFINITY])
+@pytest.mark.parametrize("seed", [*seeds(2, 30), WINOGRAD_ON_INFINITY, MASKED_ROW_OF_NAN_VALUES])
 def test_compiled_graphs_agree_with_numpy(seed):
     check(seed, compiled)

@@ -64,6 +64,7 @@ class _Attention:
             scratch("rows", F32, tile.width, self.size),
             scratch("line", F32, self.keys),
         )
+        self.totals = scratch("totals", F32, tile.width)
         # A mask that differs from query to query is transposed to lie as the scores do.
         self.turned = {
             mask: scratch(f"mask{number}", mask.dtype, self.block, tile.width)
@@ -94,6 +95,7 @@ class _Attention:
             )
             with e.loop(count) as row:
                 query = e.index(first + row, self.queries)
+                self._settle_unweighted(e, tuple(head), row)
 
                 def store(column: Size) -> None:
                     e.store(
@@ -106,16 +108,29 @@ class _Attention:
         cycles = heads * self.tile.cycles(self.queries, depth + 16, self.keys)
         flops = 2 * heads * self.queries * self.keys * depth
         self.plan.stages.append(
-            Stage(heads * blocks, cycles, body, [*self.buffers, *self.turned.values()], flops)
+            Stage(
+                heads * blocks,
+                cycles,
+                body,
+                [*self.buffers, self.totals, *self.turned.values()],
+                flops,
+            )
         )
 
     def _score(self, dot: Expr, masks: Iterable[Expr]) -> Expr:
         bias, keep, fill = masks
         return composites.attention_score(dot, bias, keep, fill, 1.0, self.attrs["softcap"])
 
-    def _normalized(self, value: Expr, total: Expr) -> Expr:
-        defined = total > 0 if self.attrs["nan_to_zero"] else const(self.keys, I64) > 0
-        return apply("select", defined, value * (1 / total), 0)
+    def _settle_unweighted(self, e: Emitter, head: Shape, row: Size) -> None:
+        """A row whose weights all count as zero is zero, unless a value is not finite."""
+        weighted = self.totals[row] > 0 if self.attrs["nan_to_zero"] else const(self.keys, I64) > 0
+
+        def settle(column: Size) -> None:
+            zeros = reduce("add", [self.keys], (), lambda t: self.v[(*head, *t, column)] * 0)
+            e.store(self.rows[row, column], zeros)
+
+        with e.when(~weighted):
+            e.vectors(self.size, [self.tile.lanes], settle)
 
     def _few(self, e: Emitter, head: Shape, first: Size, count: Size) -> None:
         lanes, line = self.tile.lanes, self.line
@@ -134,12 +149,13 @@ class _Attention:
                 self.keys, [lanes], lambda t: e.store(line[t], exp_flushed(line[t] - highest))
             )
             total = e.let(reduce("add", [self.keys], (), line.__getitem__))
+            e.store(self.totals[row], total)
 
             def mix(column: Size) -> None:
                 mixed = reduce(
                     "add", [self.keys], (), lambda t: line[t] * self.v[(*head, *t, column)]
                 )
-                e.store(self.rows[row, column], self._normalized(mixed, total))
+                e.store(self.rows[row, column], mixed * (1 / total))
 
             e.vectors(self.size, [8 * lanes, 4 * lanes, lanes], mix)
 
@@ -227,8 +243,10 @@ class _Attention:
                 lambda t, column: self.weights[t[0], column],
             )
             tile.sweep(e, self.size, self.size, mixing, add_values)
+        for column in columns:
+            e.store(self.totals[column], total[column])
         copy_across(
             e, self.size, tile.width, tile.lanes,
-            lambda feature, row: self._normalized(self.sums[feature, row], total[row]),
+            lambda feature, row: self.sums[feature, row] * (1 / total[row]),
             lambda feature, row, value: e.store(self.rows[row, feature], value),
         )  # fmt: skip
