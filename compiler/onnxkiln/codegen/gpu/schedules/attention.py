@@ -87,7 +87,14 @@ def attention(plan: GpuPlan) -> bool:
                     e.store(place, place + weight * v[(*head, key, feature)])
         defined = total > 0 if attrs["nan_to_zero"] else const(keys, I64) > 0
         for place, column, feature in zip(sums, wanted, features):
-            result = e.let(apply("select", defined, place / total, 0))
+            e.store(place, place / total)
+            with e.when(~defined):  # Weights of zero still pass on values that are not finite.
+                e.store(place, const(0, place.dtype))
+                with e.loop(keys) as key:
+                    value = v[(*head, key, feature)]  # Not times zero, which a driver may drop.
+                    spoils = apply("isnan", value) | apply("equal", abs(value), math.inf)
+                    e.store(place, apply("select", spoils, math.nan, place))
+            result = e.let(place)
             e.choose(
                 [queries - 1 - down * group - row, size - 1 - column],
                 lambda: e.store(*plan.kernel.finish((*head, query, feature), result)),
