@@ -1,7 +1,6 @@
 """Check that memory stays flat over many runs of varying sizes."""
 
 import argparse
-import mmap
 import sys
 from pathlib import Path
 
@@ -9,12 +8,9 @@ import numpy as np
 
 import onnxkiln
 from onnxkiln.feeds.generate import generate_feeds
+from onnxkiln.measure.worker import memory_status
 
 MOST_GROWTH = 1 << 20
-
-
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def main() -> int:
@@ -31,7 +27,7 @@ def main() -> int:
     for _ in range(10):
         for sizes in rng.integers(1, args.largest + 1, (args.runs // 10, len(names))).tolist():
             session.run(None, generate_feeds(ports, dict(zip(names, sizes))))
-        marks.append(resident_bytes())
+        marks.append(memory_status()["VmRSS"])
     print(f"Sizes that vary: {', '.join(names) or 'none'}")
     print("Resident MB after each tenth:", " ".join(f"{mark / 1e6:.1f}" for mark in marks))
     return int(marks[-1] - marks[0] > MOST_GROWTH)

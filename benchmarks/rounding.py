@@ -8,13 +8,13 @@ Here every quantised tensor is cut: both engines compute it, and go on from ONNX
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper
 
 import onnxkiln
@@ -48,9 +48,6 @@ def _compiled(model: onnx.ModelProto) -> Callable[[Feeds], Sequence[Array]]:
 
 def _reference(model: onnx.ModelProto, feeds: Feeds) -> Sequence[Array]:
     """Each operator as it is written, with no fusion."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.x64quantprecision", "1")

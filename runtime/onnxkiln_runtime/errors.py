@@ -12,6 +12,9 @@ class Fail(OnnxKilnError):
 class InvalidArgument(OnnxKilnError, ValueError):
     """A wrong option, or an input with a wrong name, type, size or value."""
 
+    # If one of the model's own checks failed: which, and the two numbers in its message.
+    check: tuple[int, int, int] | None = None
+
 
 class NoSuchFile(OnnxKilnError):
     """A model, its external data or a library is missing or cannot be read."""

@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_int64
 from typing import Any
 
+from .custom_ops import Function
 from .element_types import STRING, native_type
 from .errors import InvalidArgument, OnnxKilnError, RuntimeException
 from .manifest import Manifest, Step
 from .native import Library, view
 from .ports import StringTable, as_native
-
-Function = Callable[..., Any]
 
 
 def describe(step: Step) -> str:

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 FORMAT_VERSION = 1
+TARGETS = ("cpu", "cuda", "webgpu")
 MOST_AXES = 64  # NumPy's limit.
 
 
@@ -36,7 +37,7 @@ class Step:
     nodes: Sequence[str] = ()
     op_types: Sequence[str] = ()
     schedule: str = ""
-    flops: int | str = 0  # Estimates; text where they depend on the inputs' sizes.
+    flops: int | str = 0  # Always 0, as is `bytes`: they depend on sizes, so a profile has them.
     bytes: int | str = 0
     after: Sequence[int] = ()  # The steps whose results this one reads.
     host: dict[str, Any] | None = None  # {"name", "config", "operands", "results"}
@@ -71,7 +72,7 @@ class Manifest:
             for key, kind in (("inputs", Port), ("outputs", Port), ("steps", Step))
         }
         manifest: Manifest = _known(cls, document | parts)
-        if manifest.target["kind"] not in ("cpu", "cuda", "webgpu"):
+        if manifest.target["kind"] not in TARGETS:
             raise ValueError(f"unknown target {manifest.target['kind']!r}")
         for port in (*manifest.inputs, *manifest.outputs):
             if not isinstance(port.name, str) or port.rank not in range(MOST_AXES + 1):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from . import cpu
-from .artifact import HUGE_PAGE, Artifact
+from .artifact import HUGE_PAGE, PAGE, Artifact
 from .element_types import native_type
 from .errors import Fail, InvalidArgument, InvalidArtifact, OnnxKilnError, RuntimeException
 from .host_steps import HostSteps, describe, find_functions
@@ -151,8 +151,10 @@ class Program:
             return RuntimeException(f"Cannot allocate {head.first_detail} bytes for a tensor")
         if head.failure == FAILED_CHECK:
             message = self.manifest.messages[head.culprit]
-            first, second = str(head.first_detail), str(head.second_detail)
-            return InvalidArgument(message.replace("{0}", first).replace("{1}", second))
+            first, second = head.first_detail, head.second_detail
+            error = InvalidArgument(message.replace("{0}", str(first)).replace("{1}", str(second)))
+            error.check = head.culprit, first, second
+            return error
         where = describe(self.manifest.steps[head.culprit])
         if head.failure == BAD_INDEX:
             return InvalidArgument(f"An index is out of range in {where}")
@@ -176,7 +178,7 @@ def _resident_weights(artifact: Artifact) -> Array:
     """The weights, page-aligned: mapped from their file, or copied if they came as bytes."""
     weights = np.frombuffer(artifact.weights, np.uint8)
     pages = artifact.content.obj
-    if weights.size and (address_of(weights) % 4096 or not isinstance(pages, mmap.mmap)):
+    if weights.size and (address_of(weights) % PAGE or not isinstance(pages, mmap.mmap)):
         pages = mmap.mmap(-1, weights.size, mmap.MAP_PRIVATE)
         _prefer_huge_pages(pages)
         pages.write(artifact.weights)

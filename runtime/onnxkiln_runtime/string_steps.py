@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from .errors import InvalidArgument
+from .ports import Array
 
-Array = np.ndarray[Any, Any]
 CASE_CHANGES: dict[str, Callable[[str], str]] = {
     "NONE": str,
     "LOWER": str.lower,

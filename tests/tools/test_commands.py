@@ -126,8 +126,21 @@ def test_mistakes_get_a_message_and_lose_nothing(
 
 
 def test_a_failure_on_seeded_inputs_says_that_they_were_made_up(tmp_path):
-    graph = "g (float[1, n] x) => (float[5] y) <int64[1] s = {5}> { y = Reshape(x, s) }"
-    assert "Pass real ones with --inputs" in refuse("run", save(tmp_path, graph))
+    graph = "g (float[1, n] x, int64[1] shape) => (float[m] y) { y = Reshape(x, shape) }"
+    message = refuse("run", save(tmp_path, graph), "--dim", "n=5")
+    assert "x[1, 5]" in message and "Pass real ones with --inputs" in message
+
+
+def test_seeded_sizes_change_until_the_model_takes_them(tmp_path):
+    graph = """g (float[?, ?] audio, float[2, ?, 3] state) => (float[?, ?, ?] y)
+        <int64[3] frames = {1, 1, 576}, int64[1] axis = {0}> {
+        chunk = Reshape(audio, frames)
+        both = Concat<axis = 2>(chunk, chunk)
+        summed = ReduceSum(state, axis)
+        y = Concat<axis = 2>(both, summed)
+    }"""
+    inputs = document("run", save(tmp_path, graph))["inputs"]
+    assert [tensor["shape"] for tensor in inputs] == [[1, 576], [2, 1, 3]]
 
 
 def test_bench_races_onnxruntime():
@@ -162,6 +175,27 @@ def test_inspect_agrees_with_onnxruntime(artifact):
             assert described == [(port.name, port.type, port.shape) for port in ports]
         assert "Conv" in succeed("inspect", *arguments)
     assert facts["operators"]["Conv"] == 2 and facts["unsupported"] == {}
+
+
+def test_inspect_measures_working_memory_and_runs_an_artifact_only_if_asked(tmp_path):
+    graph = """g (float[1] x, int64[1] count) => (float[1] y) <int64 axis = {0}> {
+        wide = Expand(x, count)  sums = CumSum(wide, axis)  y = ReduceMax(sums)
+    }"""
+    model, inputs = save(tmp_path, graph), tmp_path / "inputs.npz"
+    np.savez(inputs, x=np.float32([1]), count=[10**7])
+    assert document("inspect", model)["run"]["working_memory"] < 4e6
+    succeed("compile", model)
+    artifact = model.with_suffix(".kiln")
+    assert "not measured; add --run" in succeed("inspect", artifact)
+    assert "for x[1], count[1]" in succeed("inspect", artifact, "--run")
+    # The sums take 40 MB, and their operand as much again unless it is fused.
+    assert 39e6 < document("inspect", artifact, "-i", inputs)["run"]["working_memory"] < 90e6
+
+
+def test_inspect_still_describes_a_model_that_cannot_run(tmp_path):
+    model = save(tmp_path, "g (int32[1] x) => (int32[1] y) { zero = Sub(x, x) y = Div(x, zero) }")
+    assert "not measured; Integer division by zero" in succeed("inspect", model)
+    assert "division by zero" in refuse("inspect", model, "--run")
 
 
 def test_inspect_lists_unsupported_nodes_and_keeps_their_names_as_text(tmp_path):

@@ -7,9 +7,11 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from onnx import numpy_helper
 
 from onnxkiln.feeds.files import read_feeds, write_npz
+from onnxkiln.feeds.fitting import fit_feeds
 from onnxkiln.feeds.generate import generate_feeds
 from onnxkiln_runtime import OnnxKilnError
 from onnxkiln_runtime.element_types import ONNX_NUMBERS
+from onnxkiln_runtime.errors import InvalidArgument
 from onnxkiln_runtime.manifest import Port
 from onnxkiln_runtime.ports import StringTable, to_native
 
@@ -129,6 +131,22 @@ def test_seeded_inputs_suit_a_decoder_and_an_image_model():
     assert [value.shape for value in feeds.values()] == shapes
     assert feeds["attention_mask"].all() and feeds["position_ids"][1].tolist() == [*range(64)]
     np.testing.assert_equal(generate_feeds(ports, {"batch_size": 2}), feeds)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.integers(1, 30), st.sampled_from([1, 2, 4])), min_size=3, max_size=3))
+def test_sizes_are_fitted_to_checks_of_their_multiples(checks):
+    def run(feeds):
+        for axis, (wanted, factor) in enumerate(checks):
+            if (found := feeds["x"].shape[1 + axis]) != wanted:
+                error = InvalidArgument("refused")
+                error.check = axis, found * factor, wanted * factor
+                raise error
+        return "ran"
+
+    ports = [port("x", shape=("batch", "seq_a", "seq_b", "seq_c"))]
+    feeds, result = fit_feeds(ports, {"batch": 2}, run)
+    assert result == "ran" and feeds["x"].shape == (2, *(wanted for wanted, _ in checks))
 
 
 def test_an_impossible_size_is_refused():

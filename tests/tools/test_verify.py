@@ -110,13 +110,64 @@ def test_a_bug_after_the_passes_is_blamed_on_code_generation(model, monkeypatch)
     assert divergence(model)["stage"] == "code generation"
 
 
+IF = """y = If(flag) <
+    then_branch = yes () => (float[4] t) { t = Abs(a) },
+    else_branch = no () => (float[4] e) <float[4] w = {1, 2, 3, 4}> {
+        scaled = Mul(a, w)  wave = Sin(scaled)  bent = Tanh(wave)  e = Add(bent, x)
+    }>"""
+# The carried value grows, and the faulty branch runs only from the third turn on.
+LOOP = """grown = Loop(five, "", a) <
+    body = step (int64 i, bool go, float[?] s) => (bool on, float[?] next) <int64 one = {1}> {
+        on = Identity(go)  late = Greater(i, one)
+        more = If(late) <
+            then_branch = yes () => (float[4] t) { wave = Sin(a)  bent = Tanh(wave)  t = Neg(bent) },
+            else_branch = no () => (float[4] e) { e = Abs(a) }>
+        next = Concat<axis = 0>(s, more)
+    }>
+    y = Relu(x)  z = Neg(grown)"""
+SCAN = """total, y = Scan(zero, a) <num_scan_inputs = 1, scan_input_directions = [1],
+    body = step (float s, float item) => (float next, float out) {
+        wave = Sin(s)  bent = Tanh(wave)  next = Add(s, item)  out = Neg(bent)
+    }>"""
+
+
+@pytest.mark.parametrize(
+    ("body", "output", "places"),
+    [
+        (IF, "y", ["else_branch of node 'y' (If)"]),
+        pytest.param(
+            LOOP,
+            "z",
+            ["turn 2 of node 'grown' (Loop)", "then_branch of node 'more' (If)"],
+            marks=pytest.mark.long,
+        ),
+        pytest.param(SCAN, "y", ["turn 1 of node 'total' (Scan)"], marks=pytest.mark.long),
+    ],
+    ids=["If", "Loop", "Scan"],
+)
+def test_a_bug_inside_a_subgraph_is_traced_to_its_node(body, output, places, tmp_path, monkeypatch):
+    text = f"""<ir_version: 9, opset_import: ["" : 19]>
+        g (float[4] x, bool flag) => (float[?] {output}) <int64 five = {{5}}, float zero = {{0}}> {{
+            a = Exp(x)  {body}
+        }}"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    plant_in_pass(monkeypatch, "fold_scales")
+    found = divergence(tmp_path / "m.onnx", "--repro", tmp_path / "small")
+    assert (found["node"], found["inside"], found["stage"]) == ("bent", places, "fold_scales")
+    assert [node.op_type for node in onnx.load(found["model"]).graph.node] == ["Sin", "Tanh"]
+
+
 def test_a_large_part_keeps_its_weights_beside_it(tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "MOST_INLINE_BYTES", 0)
-    whole, feeds, part = parts.Whole(DIGITS, {}, ()), dict(np.load(IMAGES)), tmp_path / "part.onnx"
+    whole, feeds, part = (
+        parts.Whole.read(DIGITS, {}, ()),
+        dict(np.load(IMAGES)),
+        tmp_path / "part.onnx",
+    )
     for _ in range(2):
         whole.save_part(part, ["probabilities"], feeds)
     assert part.stat().st_size < part.with_suffix(".data").stat().st_size < DIGITS.stat().st_size
-    np.testing.assert_equal(*(reference.run_reference(path, feeds) for path in (part, DIGITS)))
+    np.testing.assert_equal(*(reference.Reference(path).run(feeds) for path in (part, DIGITS)))
 
 
 def test_kept_tensors_are_compared_too(model):

@@ -7,10 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.zoo.cases import Cases, Feeds, reference
-from benchmarks.zoo.exporting import (
-    BATCH,
-    export,
-)
+from benchmarks.zoo.exporting import BATCH, export
 from benchmarks.zoo.fetch import download, from_wheel
 from benchmarks.zoo.inputs import speech
 

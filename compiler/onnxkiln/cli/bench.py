@@ -1,12 +1,13 @@
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags, Seconds
-from onnxkiln.cli.loading import feeds_for, open_session
-from onnxkiln.cli.output import Output, counted, duration, size, table
+from onnxkiln.cli.loading import open_session, with_feeds
+from onnxkiln.cli.output import Output, counted, duration, listed_shapes, shapes_of, size, table
 from onnxkiln.session import is_artifact
 from onnxkiln_runtime import cpu
 from onnxkiln_runtime.errors import Fail, InvalidArgument, NoSuchFile
@@ -54,12 +55,12 @@ def bench(
     for peer in peers:
         if not find_spec(peer):
             raise Fail(f"--against {peer} needs that package: pip install {peer}")
-    threads = running.threads or cpu.usable_cores()
+    threads = running.thread_count()
     with TemporaryDirectory(prefix="onnxkiln-") as folder:
         artifact = model if compiled else Path(folder, "model.kiln")
         with open_session(model, flags, running, output, save_as=artifact) as session:
-            with feeds_for(session.manifest.inputs, flags, running) as feeds:
-                session.run(None, feeds)
+            ports = session.manifest.inputs
+            feeds = with_feeds(ports, flags, running, partial(session.run, None))[0]
         with output.progress("Measuring"):
             results = race(
                 {OURS: artifact, **dict.fromkeys(peers, source)},
@@ -92,9 +93,8 @@ def bench(
             notes.append(f"onnxkiln runs at {ratio:.2f}x the speed of {name}")
     if results[OURS].error:
         notes.append(f"Relative error against onnxruntime: {results[OURS].error[CASE]:.1e}")
-    shapes = {name: list(getattr(value, "shape", ())) for name, value in feeds.items()}
+    shapes = shapes_of(feeds)
     setup = f"{cpu.model_name()}, {counted(threads, 'thread')}"
-    inputs = ", ".join(f"{name}{shape}" for name, shape in [*shapes.items()][:4])
-    lines = [f"{setup}; {'given' if running.inputs else 'seeded'} inputs {inputs}"]
+    lines = [f"{setup}; {'given' if running.inputs else 'seeded'} inputs {listed_shapes(shapes)}"]
     document = {"cpu": cpu.model_name(), "threads": threads, "inputs": shapes, "engines": engines}
     output.result(document, [*lines, *table(rows, "<>>>>>>"), *notes])

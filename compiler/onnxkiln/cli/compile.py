@@ -5,7 +5,7 @@ from typer import Option
 
 from onnxkiln.cli.flags import CompileFlags, OnnxModel
 from onnxkiln.cli.loading import require_onnx
-from onnxkiln.cli.output import Output, counted, duration, size
+from onnxkiln.cli.output import Output, counted, duration, needs, size
 
 
 def compile(
@@ -32,7 +32,7 @@ def compile(
         f"Wrote {made.path} ({size(made.size)}) in {duration(made.seconds)}",
         f"{counted(made.nodes, 'node')} became {counted(made.kernels, 'distinct kernel')}, "
         f"{made.cached} of them from the cache",
-        f"Built for {made.cpu}; needs {' '.join(made.features) or 'no optional CPU feature'}",
+        f"Built for {made.cpu}; needs {needs(made.features)}",
     ]
     if found := made.records:
         lines.append(f"The records match {counted(found.matched, 'kernel')}, {found.tuned} tuned")

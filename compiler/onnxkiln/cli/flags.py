@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from onnxkiln.options import TARGETS
+from onnxkiln_runtime import cpu
+from onnxkiln_runtime.manifest import TARGETS
 
 AnyModel = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file or a .kiln artifact.")]
 OnnxModel = Annotated[Path, Argument(metavar="MODEL.onnx", help="An ONNX model.")]
@@ -69,3 +70,6 @@ class RunFlags:
     threads: Annotated[
         int | None, Option(min=1, metavar="N", help="Default: the cores this process may use.")
     ] = None
+
+    def thread_count(self) -> int:
+        return self.threads or cpu.usable_cores()

@@ -1,22 +1,33 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import partial
 from textwrap import wrap
 from typing import Annotated, Any
 
 from typer import Option
 
-from onnxkiln.cli.flags import AnyModel, CompileFlags
-from onnxkiln.cli.loading import refuse_compile_options
-from onnxkiln.cli.output import Output, abridged, size, table
+from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags
+from onnxkiln.cli.loading import check_artifact_flags, with_feeds
+from onnxkiln.cli.output import (
+    Output,
+    abridged,
+    listed_shapes,
+    needs,
+    schedule_kind,
+    shapes_of,
+    size,
+    table,
+)
 from onnxkiln.inspect.artifact import describe_artifact
 from onnxkiln.session import is_artifact
 from onnxkiln_runtime.artifact import Artifact
-from onnxkiln_runtime.errors import InvalidArgument, Unsupported
+from onnxkiln_runtime.errors import InvalidArgument, OnnxKilnError, Unsupported
 from onnxkiln_runtime.log import Log
 
 
 def inspect(
     model: AnyModel,
+    running: RunFlags,
     flags: CompileFlags,
     output: Output,
     check: Annotated[bool, Option("--check", help="Verify every checksum of an artifact.")] = False,
@@ -24,37 +35,64 @@ def inspect(
     no_compile: Annotated[
         bool, Option("--no-compile", help="Show only what the ONNX file holds, at once.")
     ] = False,
+    run: Annotated[
+        bool, Option("--run", help="Run an artifact's code, to measure its working memory.")
+    ] = False,
 ) -> None:
-    """Show a model's inputs, outputs, operators and kernels.
+    """Show a model's inputs, outputs, operators, kernels and memory.
 
-    An ONNX model is compiled, through the cache. If it cannot be, the status is 1.
+    An ONNX model is compiled, through the cache, and run. If it cannot be compiled, the status is 1.
+    An artifact's code runs only with --run or --inputs.
     """
-    keywords = flags.keywords()
+    keywords, asked = flags.keywords(), run or running != RunFlags()
     if is_artifact(model):
-        refuse_compile_options(model, keywords)
         artifact = Artifact(model)
+        ports = artifact.manifest.inputs
+        check_artifact_flags(model, ports, flags, seeded=asked and not running.inputs)
         if check:
             artifact.check()
         facts = describe_artifact(artifact) | {"checked": check}
+        if asked:
+            _add_working_memory(facts, artifact, flags, running)
+        else:
+            facts["not_run"] = "add --run to measure it"
         output.result(facts, _lines(facts, kernels))
         return
     if check:
         raise InvalidArgument(f"--check verifies an artifact's checksums, and {model} has none")
-    if no_compile and (keywords or kernels):
-        raise InvalidArgument("--no-compile goes with neither --kernels nor a compile option")
-    from onnxkiln.cache import compiled
+    if no_compile and (keywords or kernels or asked):
+        raise InvalidArgument("--no-compile goes with no option of compiling, kernels or running")
     from onnxkiln.inspect.model import describe_model
 
     facts = describe_model(model)
     try:
         if facts["unsupported"]:
             raise Unsupported(f"{model} has operators that onnxkiln does not support")
-        if not no_compile:
-            with output.progress("Compiling"):
-                artifact = compiled(model, {"target": "cpu"} | keywords, Log.default())
-            facts |= describe_artifact(artifact)
+        if no_compile:
+            return
+        from onnxkiln.cache import compiled
+
+        with output.progress("Compiling"):
+            artifact = compiled(model, {"target": "cpu"} | keywords, Log.default())
+        facts |= describe_artifact(artifact)
+        try:
+            _add_working_memory(facts, artifact, flags, running)
+        except OnnxKilnError as error:
+            facts["not_run"] = " ".join(str(error).splitlines())
+            if asked:
+                raise
     finally:  # What is known still helps when the model does not compile.
         output.result(facts, _lines(facts, kernels))
+
+
+def _add_working_memory(
+    facts: dict[str, Any], artifact: Artifact, flags: CompileFlags, running: RunFlags
+) -> None:
+    from onnxkiln.inspect.memory import working_bytes
+
+    measure = partial(working_bytes, artifact, running.thread_count())
+    feeds, working = with_feeds(artifact.manifest.inputs, flags, running, measure)
+    facts["run"] = {"working_memory": working, "inputs": shapes_of(feeds)}
 
 
 def _lines(facts: dict[str, Any], each_kernel: bool) -> Iterator[str]:
@@ -74,14 +112,18 @@ def _lines(facts: dict[str, Any], each_kernel: bool) -> Iterator[str]:
     if "kernels" not in facts:
         return
     steps, target = facts["kernels"], facts["target"]
-    schedules = Counter("host" if step.host else step.schedule.partition(" ")[0] for step in steps)
+    schedules = Counter("host" if step.host else schedule_kind(step.schedule) for step in steps)
     yield from _listing(f"Kernels ({len(steps)})", dict(schedules.most_common()))
     if each_kernel:
         rows = [(i, step.schedule, abridged(step.nodes, 4)) for i, step in enumerate(steps)]
         yield from table(rows, "><<", indent="  ")
     yield from _listing("Memory", {part: size(count) for part, count in facts["memory"].items()})
+    if run := facts.get("run"):
+        yield f"Working memory: {size(run['working_memory'])} for {listed_shapes(run['inputs'])}"
+    else:
+        yield f"Working memory: not measured; {facts.get('not_run', 'the run was stopped')}"
     yield f"Target: {target['kind']}, {target['triple']}, {target['cpu']}"
-    yield f"Needs: {' '.join(target['features']) or 'no optional CPU feature'}"
+    yield f"Needs: {needs(target['features'])}"
     yield from _listing("Options", {k: v for k, v in facts["options"].items() if v not in ({}, [])})
     if facts.get("checked"):
         yield "Every checksum is right."

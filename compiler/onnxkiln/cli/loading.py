@@ -1,29 +1,25 @@
 """From a command's model and flags to a session and its inputs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from onnxkiln.cli.flags import CompileFlags, RunFlags
-from onnxkiln.cli.output import Output
+from onnxkiln.cli.output import Output, listed_shapes
 from onnxkiln.feeds.files import read_feeds
-from onnxkiln.feeds.generate import generate_feeds
+from onnxkiln.feeds.fitting import fit_feeds
+from onnxkiln.feeds.generate import guess_sizes, shape_of
 from onnxkiln.session import InferenceSession, is_artifact
 from onnxkiln_runtime import OnnxKilnError, SessionOptions
 from onnxkiln_runtime.errors import InvalidArgument
 from onnxkiln_runtime.manifest import Port
 
+_T = TypeVar("_T")
+
 
 def require_onnx(model: Path) -> None:
     if is_artifact(model):
         raise InvalidArgument(f"{model} is already compiled, and this command needs the ONNX model")
-
-
-def refuse_compile_options(model: Path, keywords: dict[str, Any]) -> None:
-    if keywords:
-        flags = ", ".join("--dim" if k == "dims" else f"--{k.replace('_', '-')}" for k in keywords)
-        raise InvalidArgument(f"{model} is already compiled, so {flags} can have no effect")
 
 
 def refuse_overwriting(model: Path, run: RunFlags, *destinations: Path | None) -> None:
@@ -40,37 +36,42 @@ def open_session(
     options, keywords = SessionOptions(), flags.keywords()
     options.intra_op_num_threads = run.threads or 0
     if is_artifact(model):
-        if not run.inputs:
-            keywords.pop("dims", None)  # They size the seeded inputs instead.
-        refuse_compile_options(model, keywords)
         session = InferenceSession(model, options)
-        _check_size_names(session.manifest.inputs, flags)
+        check_artifact_flags(model, session.manifest.inputs, flags, seeded=not run.inputs)
         return session
     options.optimized_model_filepath = str(save_as or "")
     with output.progress("Compiling"):
         return InferenceSession(model, options, compile_options=keywords)
 
 
-@contextmanager
-def feeds_for(
-    ports: Sequence[Port], flags: CompileFlags, run: RunFlags
-) -> Iterator[dict[str, Any]]:
-    """The inputs that the flags name, or seeded ones, which an error in the block then mentions."""
+def with_feeds(
+    ports: Sequence[Port],
+    flags: CompileFlags,
+    run: RunFlags,
+    action: Callable[[dict[str, Any]], _T],
+) -> tuple[dict[str, Any], _T]:
+    """The inputs that the flags name, or seeded ones that `action` takes, and what it gives."""
     if run.inputs:
-        yield read_feeds(run.inputs, ports)
-        return
-    feeds = generate_feeds(ports, flags.sizes())
+        feeds = read_feeds(run.inputs, ports)
+        return feeds, action(feeds)
     try:
-        yield feeds
+        return fit_feeds(ports, flags.sizes(), action)
     except OnnxKilnError as error:
-        shapes = {name: list(getattr(value, "shape", ())) for name, value in feeds.items()}
+        sizes = guess_sizes(ports) | flags.sizes()
+        shapes = {port.name: shape_of(port, sizes) for port in ports if not port.default}
         raise type(error)(
-            f"{error}\nThe inputs were made up, with shapes {shapes}. "
+            f"{error}\nThe inputs were made up: {listed_shapes(shapes)}. "
             "Pass real ones with --inputs, or choose sizes with --dim."
         ) from error
 
 
-def _check_size_names(ports: Sequence[Port], flags: CompileFlags) -> None:
+def check_artifact_flags(
+    model: Path, ports: Sequence[Port], flags: CompileFlags, *, seeded: bool
+) -> None:
+    """An artifact takes no compile option, but `--dim` can size `seeded` inputs."""
+    if unused := [key for key in flags.keywords() if key != "dims" or not seeded]:
+        names = ", ".join("--dim" if k == "dims" else f"--{k.replace('_', '-')}" for k in unused)
+        raise InvalidArgument(f"{model} is already compiled, so {names} can have no effect")
     free = {size for port in ports for size in port.shape if isinstance(size, str)}
     if unknown := flags.sizes().keys() - free:
         raise InvalidArgument(f"--dim {min(unknown)}: the model's dynamic sizes are {sorted(free)}")

@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
@@ -103,6 +103,23 @@ def _scaled(value: float, units: Sequence[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def schedule_kind(schedule: str) -> str:
+    """A schedule's name, without its knobs and remarks."""
+    return schedule.partition(" ")[0]
+
+
+def needs(features: Sequence[str]) -> str:
+    return " ".join(features) or "no optional CPU feature"
+
+
+def shapes_of(feeds: Mapping[str, Any]) -> dict[str, list[int]]:
+    return {name: list(getattr(value, "shape", ())) for name, value in feeds.items()}
+
+
+def listed_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    return abridged([f"{name}{list(shape)}" for name, shape in shapes.items()], 4)
 
 
 def abridged(items: Sequence[str], most: int) -> str:

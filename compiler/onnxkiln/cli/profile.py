@@ -1,13 +1,13 @@
 import json
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags, Seconds
-from onnxkiln.cli.loading import feeds_for, open_session, refuse_overwriting
-from onnxkiln.cli.output import Output, abridged, counted, duration, table
-from onnxkiln_runtime import cpu
+from onnxkiln.cli.loading import open_session, refuse_overwriting, with_feeds
+from onnxkiln.cli.output import Output, abridged, counted, duration, schedule_kind, table
 from onnxkiln_runtime.atomic_file import atomic_file
 
 if TYPE_CHECKING:
@@ -39,11 +39,11 @@ def profile(
 
     refuse_overwriting(model, running, html, trace)
     session = open_session(model, flags, running, output)
-    threads = running.threads or cpu.usable_cores()
-    with feeds_for(session.manifest.inputs, flags, running) as feeds:
-        with output.progress("Measuring"):
-            peak = measure_peak(threads) if session.manifest.target["kind"] == "cpu" else None
-            taken, last_run = take_profile(session, feeds, seconds, peak)
+    threads = running.thread_count()
+    with output.progress("Measuring"):
+        feeds = with_feeds(session.manifest.inputs, flags, running, partial(session.run, None))[0]
+        peak = measure_peak(threads) if session.manifest.target["kind"] == "cpu" else None
+        taken, last_run = take_profile(session, feeds, seconds, peak)
     in_kernels = sum(kernel.seconds for kernel in taken.kernels)
     headline = (
         f"{duration(taken.seconds)} a run, {duration(in_kernels)} of it in "
@@ -78,7 +78,7 @@ def _by_kernel(taken: "Profile", top: int) -> list[str]:
 def _by_schedule(taken: "Profile") -> list[str]:
     groups: dict[str, list[Kernel]] = {}
     for kernel in taken.kernels:
-        groups.setdefault(kernel.schedule.partition(" ")[0], []).append(kernel)
+        groups.setdefault(schedule_kind(kernel.schedule), []).append(kernel)
     ranked = sorted(groups.items(), key=lambda group: -sum(kernel.share for kernel in group[1]))
     rows = [(schedule, *_costs(taken, kernels)) for schedule, kernels in ranked]
     return table([("Schedule", *_COSTS), *rows], "<>>>>>>")

@@ -6,7 +6,7 @@ import numpy as np
 from typer import Option
 
 from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags
-from onnxkiln.cli.loading import feeds_for, open_session, refuse_overwriting
+from onnxkiln.cli.loading import open_session, refuse_overwriting, with_feeds
 from onnxkiln.cli.output import Output, duration, table
 from onnxkiln.feeds.files import flatten, write_npz
 from onnxkiln_runtime.element_types import name_of
@@ -26,10 +26,12 @@ def run(
     """Run a model once, and show or save its outputs."""
     refuse_overwriting(model, running, outputs)
     session = open_session(model, flags, running, output)
-    with feeds_for(session.manifest.inputs, flags, running) as feeds:
+
+    def timed_run(feeds: dict[str, Any]) -> tuple[list[Any], float]:
         start = time.perf_counter()
-        values = session.run(None, feeds)
-        seconds = time.perf_counter() - start
+        return session.run(None, feeds), time.perf_counter() - start
+
+    feeds, (values, seconds) = with_feeds(session.manifest.inputs, flags, running, timed_run)
     results = {port.name: value for port, value in zip(session.manifest.outputs, values)}
     if outputs:
         write_npz(outputs, results)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from onnxkiln.cli.flags import CompileFlags, OnnxModel, RunFlags
-from onnxkiln.cli.loading import feeds_for, require_onnx
+from onnxkiln.cli.loading import require_onnx, with_feeds
 from onnxkiln.cli.output import Output, counted, table
 from onnxkiln_runtime.errors import InvalidArgument
 
@@ -51,8 +51,9 @@ def verify(
         from onnxkiln.verify.verifier import Verifier
 
         verifier = Verifier(model, flags.keywords(), running.threads or 0, tolerance, Path(scratch))
-        with feeds_for(verifier.session.manifest.inputs, flags, running) as feeds:
-            errors = verifier.errors(feeds)
+        feeds, errors = with_feeds(
+            verifier.session.manifest.inputs, flags, running, verifier.errors
+        )
         wrong = [name for name, error in errors.items() if error > verifier.tolerance]
         found = None
         if wrong:
@@ -84,6 +85,7 @@ def _unused(name: str) -> Path:
 def _account(found: "Divergence") -> list[str]:
     return [
         f"First node that diverges: {found.node!r} ({found.op_type}), in output {found.tensor!r}",
+        *(f"  in {place}" for place in reversed(found.inside)),
         f"Introduced by: {found.stage or 'not known'}",
         f"Wrote {found.model} ({counted(found.nodes, 'node')}, error {found.error:.1e}) "
         f"and {found.inputs}",

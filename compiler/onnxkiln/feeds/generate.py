@@ -18,8 +18,8 @@ WORDS = ("one", "two", "three", "four")
 def generate_feeds(ports: Sequence[Port], sizes: Mapping[str, int]) -> dict[str, Any]:
     """A value for each port that needs one. `sizes` chooses free sizes by name."""
     ports = [port for port in ports if not port.default]
-    named = dict(sizes)
-    shapes = [_choose_shape(port, named) for port in ports]
+    sizes = guess_sizes(ports) | dict(sizes)
+    shapes = [shape_of(port, sizes) for port in ports]
     length = next((shape[1] for shape in shapes if len(shape) > 1), 1)
     rng = np.random.default_rng(0)
     feeds: dict[str, Any] = {}
@@ -36,15 +36,27 @@ def generate_feeds(ports: Sequence[Port], sizes: Mapping[str, int]) -> dict[str,
     return feeds
 
 
-def _choose_shape(port: Port, named: dict[str, int]) -> tuple[int, ...]:
-    """A size whose name is in `named` keeps that value, and a new name is added to it."""
-    shape = []
-    for axis, size in enumerate(port.shape or [None] * port.rank):
-        if not isinstance(size, int):
-            guess = _guess_size(port, axis, (size or "").lower())
-            size = named.setdefault(size, guess) if size else guess
-        shape.append(size)
-    return tuple(shape)
+def guess_sizes(ports: Sequence[Port]) -> dict[str, int]:
+    """A value for each free size, by its name."""
+    sizes: dict[str, int] = {}
+    for port in ports:
+        for axis, size in enumerate(_named_shape(port)):
+            if isinstance(size, str) and not port.default:
+                sizes.setdefault(size, _guess_size(port, axis, size.lower()))
+    return sizes
+
+
+def shape_of(port: Port, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(sizes[size] if isinstance(size, str) else size for size in _named_shape(port))
+
+
+def _named_shape(port: Port) -> list[int | str]:
+    """Inputs that are declared alike share their unnamed sizes."""
+    declared = port.shape or [None] * port.rank
+    fixed = [size if isinstance(size, int) else "?" for size in declared]
+    return [
+        f"{axis} of {fixed}" if size in (None, "") else size for axis, size in enumerate(declared)
+    ]
 
 
 def _guess_size(port: Port, axis: int, name: str) -> int:

@@ -73,6 +73,12 @@ def _as_made_here(value: Any) -> Any:
     return value.view(value.dtype.type) if is_numeric and value.dtype.isnative else value
 
 
+def memory_status() -> dict[str, int]:
+    """This process's memory in bytes, under Linux's names."""
+    status = Path("/proc/self/status").read_text()
+    return {name: 1024 * int(size) for name, size in re.findall(r"(\w+):\s*(\d+) kB", status)}
+
+
 class Runner:
     def __init__(self, engine: str, threads: int) -> None:
         self.engine, self.threads = engine, threads
@@ -101,8 +107,7 @@ class Runner:
 
     def peak_memory(self) -> int:
         # getrusage would include the parent's peak from before exec.
-        status = Path("/proc/self/status").read_text()
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+        return memory_status()["VmHWM"]
 
 
 def serve(runner: Runner) -> None:

@@ -16,18 +16,42 @@ MOST_INLINE_BYTES = 1 << 30  # Protobuf stops at 2 GiB.
 
 
 class Whole:
-    """A model's main graph. A node with subgraphs counts as one node."""
+    """A model's main graph, in which a node with subgraphs is one node."""
 
-    def __init__(self, path: Path, dims: Mapping[str, int], keep: Sequence[str]) -> None:
-        self.proto, self._tensors = read_model(path), TensorReader(path)
+    def __init__(
+        self, proto: onnx.ModelProto, tensors: TensorReader, keep: Sequence[str] = ()
+    ) -> None:
+        self.proto, self._tensors = proto, tensors
         decoder = Decoder(self._tensors, Strings(), opsets_of(self.proto.opset_import))
         self.graph = decoder.graph(self.proto.graph, keep)
         self.makers = {name: node for node in self.graph.nodes for name in node.outputs if name}
         self._protos = {name: node for node in self.proto.graph.node for name in node.output}
-        for info in self.proto.graph.input:
+
+    @classmethod
+    def read(cls, path: Path, dims: Mapping[str, int], keep: Sequence[str]) -> "Whole":
+        proto = read_model(path)
+        for info in proto.graph.input:
             for dim in info.type.tensor_type.shape.dim:
                 if dim.dim_param in dims:
                     dim.dim_value = dims[dim.dim_param]
+        return cls(proto, TensorReader(path), keep)
+
+    def opened(
+        self,
+        node: SourceNode,
+        attribute: str,
+        values: Mapping[str, Any],
+        shapes: Mapping[str, Sequence[int | None]],
+    ) -> "Whole":
+        """The model of a node's subgraph, which takes `values`, and of what that reads here."""
+        subgraph = node.attributes[attribute]
+        inner, above = subgraph.proto.g, self.needed_for(subgraph.value.captures)
+        reads = subgraph.value.captures.union(*(earlier.reads for earlier in above))
+        model = self._model(above, reads, [x for x in self.proto.graph.input if x.name in reads])
+        model.graph.input.extend(_describe(name, x, shapes[name]) for name, x in values.items())
+        for field in ("node", "output", "initializer", "sparse_initializer"):
+            getattr(model.graph, field).extend(getattr(inner, field))
+        return Whole(model, self._tensors)
 
     def needed_for(self, outputs: Iterable[str], given: Collection[str] = ()) -> list[SourceNode]:
         """The nodes that compute `outputs` from the inputs and the `given` tensors, in order."""
@@ -70,20 +94,8 @@ class Whole:
         for name, result in zip(outputs, results):
             if isinstance(result, np.ndarray):
                 declared[name] = _describe(name, result, [None] * result.ndim)
-        graph = helper.make_graph(
-            [self._protos[next(filter(None, node.outputs))] for node in nodes],
-            source.name or "part",
-            inputs,
-            [declared.get(name, onnx.ValueInfoProto(name=name)) for name in outputs],
-            [tensor for tensor in source.initializer if tensor.name in reads],
-            sparse_initializer=[t for t in source.sparse_initializer if t.values.name in reads],
-        )
-        model = helper.make_model(
-            graph,
-            opset_imports=self.proto.opset_import,
-            ir_version=self.proto.ir_version,
-            functions=self.proto.functions,
-        )
+        model = self._model(nodes, reads, inputs)
+        model.graph.output.extend(declared.get(x, onnx.ValueInfoProto(name=x)) for x in outputs)
         weight_bytes = 0
         for tensor in _tensors_of(model.graph):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -94,6 +106,23 @@ class Whole:
         external = weight_bytes > MOST_INLINE_BYTES
         onnx.save(model, path, save_as_external_data=external, location=data.name)
         return feeds
+
+    def _model(
+        self, nodes: Sequence[SourceNode], reads: set[str], inputs: Sequence[onnx.ValueInfoProto]
+    ) -> onnx.ModelProto:
+        """It has the weights among `reads`, and no outputs yet."""
+        source = self.proto.graph
+        protos = [self._protos[next(filter(None, node.outputs))] for node in nodes]
+        model = helper.make_model(
+            helper.make_graph(protos, source.name or "part", inputs, []),
+            opset_imports=self.proto.opset_import,
+            ir_version=self.proto.ir_version,
+            functions=self.proto.functions,
+        )
+        model.graph.initializer.extend(t for t in source.initializer if t.name in reads)
+        sparse = (t for t in source.sparse_initializer if t.values.name in reads)
+        model.graph.sparse_initializer.extend(sparse)
+        return model
 
 
 def _describe(name: str, array: Any, shape: Sequence[int | None]) -> onnx.ValueInfoProto:

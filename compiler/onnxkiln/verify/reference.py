@@ -1,10 +1,11 @@
 """The engine whose results count as right: ONNX Runtime if installed, else ONNX's evaluator."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-
-from onnx.reference import ReferenceEvaluator
 
 from onnxkiln.measure.worker import open_onnxruntime
 from onnxkiln_runtime.errors import Fail
@@ -14,10 +15,24 @@ def reference_name() -> str:
     return "onnxruntime" if find_spec("onnxruntime") else "onnx.reference"
 
 
-def run_reference(model: Path, feeds: dict[str, Any]) -> list[Any]:
+class Reference:
+    def __init__(self, model: Path) -> None:
+        with _as_our_error():
+            if reference_name() == "onnxruntime":
+                self._run = open_onnxruntime(str(model), 0, exact=True)
+            else:
+                from onnx.reference import ReferenceEvaluator
+
+                self._run = partial(ReferenceEvaluator(str(model)).run, None)
+
+    def run(self, feeds: dict[str, Any]) -> list[Any]:
+        with _as_our_error():
+            return list(self._run(feeds))
+
+
+@contextmanager
+def _as_our_error() -> Iterator[None]:
     try:
-        if reference_name() == "onnxruntime":
-            return list(open_onnxruntime(str(model), 0, exact=True)(feeds))
-        return list(ReferenceEvaluator(str(model)).run(None, feeds))
+        yield
     except Exception as error:  # Neither has a base class for its errors.
         raise Fail(f"The reference, {reference_name()}, cannot run the model: {error}") from error

@@ -13,17 +13,20 @@ import numpy as np
 
 from onnxkiln.frontend.source import SourceNode
 from onnxkiln.verify.parts import Whole
-from onnxkiln.verify.reference import run_reference
+from onnxkiln.verify.reference import Reference
 from onnxkiln_runtime import OnnxKilnError
 
 MOST_SINGLE_CUTS = 24
+
+# From a model's inputs to the reference's outputs, and the places of those that we get wrong.
+Comparison = Callable[[dict[str, Any]], tuple[list[Any], list[int]]]
 
 
 @dataclass
 class Search:
     whole: Whole
     feeds: dict[str, Any]
-    differs: Callable[[Path, dict[str, Any]], bool]  # Compiles, runs and compares a model.
+    compare: Callable[[Path], Comparison]  # Compiles a model.
     scratch: Path  # Where trial models are written.
 
     def first_wrong_tensor(self, wrong: str) -> str:
@@ -66,6 +69,13 @@ class Search:
                 kept, values = fewer, cut
         return values
 
+    def reference_values(self, names: Sequence[str]) -> dict[str, Any]:
+        values = {name: self.feeds[name] for name in names if name in self.feeds}
+        if inner := [name for name in dict.fromkeys(names) if name not in values]:
+            feeds = self.whole.save_part(self.scratch, inner, self.feeds)
+            values.update(zip(inner, Reference(self.scratch).run(feeds)))
+        return values
+
     def _cut_to(
         self, nodes: Sequence[SourceNode], wrong: str, varying: set[str]
     ) -> dict[str, Any] | None:
@@ -73,20 +83,18 @@ class Search:
         made = {name for node in nodes for name in node.outputs}
         inner = varying & self.whole.makers.keys()
         edge = sorted({name for node in nodes for name in node.reads & inner} - made)
-        arrays = []
         try:
-            if edge:
-                feeds = self.whole.save_part(self.scratch, edge, self.feeds)
-                arrays = run_reference(self.scratch, feeds)
+            arrays = self.reference_values(edge)
         except OnnxKilnError:
             return None
-        values = self.feeds | dict(zip(edge, arrays))
-        are_tensors = all(isinstance(array, np.ndarray) for array in arrays)
+        values = self.feeds | arrays
+        are_tensors = all(isinstance(array, np.ndarray) for array in arrays.values())
         return values if are_tensors and self._reproduces(wrong, values) else None
 
     def _reproduces(self, name: str, values: dict[str, Any]) -> bool:
         try:
-            return self.differs(self.scratch, self.whole.save_part(self.scratch, [name], values))
+            feeds = self.whole.save_part(self.scratch, [name], values)
+            return bool(self.compare(self.scratch)(feeds)[1])
         except OnnxKilnError:  # Not every cut is a model that both engines take.
             return False
 

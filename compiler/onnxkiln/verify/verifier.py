@@ -1,6 +1,6 @@
 """Compares one model with the reference, and explains a difference."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +14,9 @@ from onnxkiln.measure.difference import relative_error
 from onnxkiln.options import CompileOptions
 from onnxkiln.verify.blame import guilty_stage
 from onnxkiln.verify.parts import Whole
-from onnxkiln.verify.reference import run_reference
-from onnxkiln.verify.search import Search
+from onnxkiln.verify.reference import Reference
+from onnxkiln.verify.search import Comparison, Search
+from onnxkiln.verify.subgraphs import look_inside
 from onnxkiln_runtime import InferenceSession, SessionOptions
 from onnxkiln_runtime.errors import Fail
 
@@ -29,6 +30,7 @@ class Divergence:
     node: str
     op_type: str
     tensor: str
+    inside: Sequence[str]  # The branches and turns of loops around the node, the outermost first.
     stage: str | None  # "frontend", a pass, or "code generation". None if it is not known.
     error: float  # Of the small model.
     model: Path
@@ -47,6 +49,9 @@ class Verifier:
     ) -> None:
         self._model, self._threads, self._scratch = model, threads, scratch
         self._keywords = keywords
+        # Parts already have the fixed sizes, and their own outputs.
+        dropped = ("dims", "keep", "dump_ir")
+        self._part_keywords = {key: value for key, value in keywords.items() if key not in dropped}
         self.session = self._compile(model, keywords)
         self.tolerance = self._usual_tolerance() if tolerance is None else tolerance
 
@@ -57,7 +62,7 @@ class Verifier:
         if self._keywords.get("keep"):
             model = self._scratch / "kept.onnx"
             feeds = self._whole.save_part(model, names, feeds)
-        return dict(zip(names, map(relative_error, actual, run_reference(model, feeds))))
+        return dict(zip(names, map(relative_error, actual, Reference(model).run(feeds))))
 
     def explain(
         self, wrong: str, feeds: dict[str, Any], folder: Path, progress: Callable[[str], None]
@@ -65,45 +70,51 @@ class Verifier:
         """Writes a small model that shows the fault. None if no node makes the output `wrong`."""
         if wrong not in self._whole.makers:
             return None
-        # Parts already have the fixed sizes, and their own outputs.
-        keywords = {k: v for k, v in self._keywords.items() if k not in ("dims", "keep", "dump_ir")}
-
-        def differs(part: Path, values: dict[str, Any]) -> bool:
-            expected = run_reference(part, values)
-            return self._is_far(self._compile(part, keywords).run(None, values), expected)
-
-        search = Search(self._whole, feeds, differs, self._scratch / "part.onnx")
+        search, inside = Search(self._whole, feeds, self._compare, self._scratch / "part.onnx"), []
         progress("Finding the node")
         tensor = search.first_wrong_tensor(wrong)
+        while found := look_inside(search, search.whole.makers[tensor]):
+            search, tensor = found.search, found.search.first_wrong_tensor(found.wrong)
+            inside.append(found.place)
         progress("Shrinking the model")
-        values = search.smallest_values(tensor)
+        whole, values = search.whole, search.smallest_values(tensor)
         model, inputs = folder / "model.onnx", folder / "inputs.npz"
-        needed = self._whole.save_part(search.scratch, [tensor], values)
-        expected = run_reference(search.scratch, needed)
+        needed = whole.save_part(search.scratch, [tensor], values)
+        expected = Reference(search.scratch).run(needed)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._whole.save_part(model, [tensor], values, expected)
+            whole.save_part(model, [tensor], values, expected)
         except OSError as error:
             raise Fail(f"Cannot write {model}: {error.strerror}") from error
         write_npz(inputs, needed)
         progress("Finding the pass")
-        session = self._compile(model, keywords)
+        session = self._compile(model, self._part_keywords)
         error_left = relative_error(session.run(None, needed), expected)
         stage = None
         if error_left > self.tolerance:
-            are_wrong = lambda outputs: self._is_far(outputs, expected)
-            stage = guilty_stage(
-                model, CompileOptions(**keywords), session.manifest, needed, are_wrong
-            )
-        node, count = self._whole.makers[tensor], len(self._whole.needed_for([tensor], values))
-        return Divergence(node.name, node.op_type, tensor, stage, error_left, model, inputs, count)
+            are_wrong = lambda outputs: relative_error(outputs, expected) > self.tolerance
+            options = CompileOptions(**self._part_keywords)
+            stage = guilty_stage(model, options, session.manifest, needed, are_wrong)
+        node, count = whole.makers[tensor], len(whole.needed_for([tensor], values))
+        return Divergence(
+            node.name, node.op_type, tensor, inside, stage, error_left, model, inputs, count
+        )
 
     @cached_property
     def _whole(self) -> Whole:
-        return Whole(self._model, self._keywords.get("dims", {}), self._keywords.get("keep", ()))
+        return Whole.read(
+            self._model, self._keywords.get("dims", {}), self._keywords.get("keep", ())
+        )
 
-    def _is_far(self, actual: list[Any], expected: list[Any]) -> bool:
-        return relative_error(actual, expected) > self.tolerance
+    def _compare(self, part: Path) -> Comparison:
+        reference, session = Reference(part), self._compile(part, self._part_keywords)
+
+        def compare(feeds: dict[str, Any]) -> tuple[list[Any], list[int]]:
+            expected = reference.run(feeds)
+            errors = map(relative_error, session.run(None, feeds), expected)
+            return expected, [place for place, error in enumerate(errors) if error > self.tolerance]
+
+        return compare
 
     def _compile(self, model: Path, keywords: Mapping[str, Any]) -> InferenceSession:
         """Not through the cache of artifacts, which the many trials would fill."""
