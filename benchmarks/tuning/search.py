@@ -5,76 +5,78 @@ A seeded sample of each task's space is measured once. Both searches then replay
 
 import argparse
 import random
-import tempfile
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import fmean
+
+import numpy as np
 
 from benchmarks.markdown import Table
 from benchmarks.tuning import model_folder
-from onnxkiln.driver import compiling
-from onnxkiln.options import CompileOptions
-from onnxkiln.tuning.machines import ThisMachine
-from onnxkiln.tuning.measuring import Bench, Candidate
+from benchmarks.tuning.pools import Pool, measure, read_pools
+from onnxkiln.tuning.features import Features
 from onnxkiln.tuning.ranking import Ranker
-from onnxkiln.tuning.records import Trial, read_records
-from onnxkiln.tuning.run import Run
-from onnxkiln.tuning.search import Search, choose
-from onnxkiln.tuning.tasks import Task
+from onnxkiln.tuning.records import Trial
+from onnxkiln.tuning.search import choose
 
 NEAR = 1.02
-BATCH = 4
 
-Pools = Mapping[str, Sequence[Trial]]  # By kernel. The default's trial comes first.
-
-
-def prepare(folder: Path, tasks: int, scratch: Path) -> tuple[list[Task], Bench]:
-    """The heaviest tasks of the model's first case."""
-    run = Run(ThisMachine(), time.monotonic() + 3600, None)
-    inputs = min(folder.glob("*.npz"))
-    bench = run.prepare(folder / "model.onnx", CompileOptions(), inputs, None, scratch)
-    return sorted(run.tasks, key=lambda task: -task.cases[0].share)[:tasks], bench
+Chooser = Callable[[Sequence[Features]], int]  # It is given no time that is not yet measured.
+Strategy = Callable[[Sequence[Trial], random.Random], Chooser]
 
 
-def sample(task: Task, count: int) -> list[Candidate]:
-    rng = random.Random(0)
-    points = filter(None, (task.space.anywhere(rng) for _ in range(count)))
-    return [Candidate(task, point) for point in points]
+def at_random(_: Sequence[Trial], rng: random.Random) -> Chooser:
+    return lambda candidates: rng.randrange(len(candidates))
 
 
-def measure(folder: Path, args: argparse.Namespace) -> None:
-    earlier = read_records(args.records).trials if args.records.exists() else []
-    with compiling(), tempfile.TemporaryDirectory() as scratch:
-        tasks, bench = prepare(folder, args.tasks, Path(scratch))
-        search = Search(tasks, bench, args.records, earlier, seed=0)
-        for task in tasks:
-            new = [c for c in sample(task, args.points) if c.point.key not in task.tried]
-            for start in range(0, len(new), BATCH):
-                list(search.measure(new[start : start + BATCH], time.monotonic() + 3600))
+def by_xgboost(seen: Sequence[Trial], rng: random.Random) -> Chooser:
+    ranker = Ranker(seen, rng.getrandbits(31))
+    return lambda candidates: choose(candidates, ranker, rng)
 
 
-def is_near(seen: Sequence[Trial], pool: Sequence[Trial]) -> bool:
-    """The default counts for neither: where it is near the best, there would be no search."""
-    return max((t.speedup for t in seen[1:]), default=0) * NEAR >= max(t.speedup for t in pool[1:])
+def by_prior(_: Sequence[Trial], rng: random.Random) -> Chooser:
+    return by_xgboost([], rng)
 
 
-def replay(pools: Pools, seed: int, *, learn: bool) -> dict[str, int]:
-    """The tasks take turns and share one model, as in a real run."""
-    rng, needed = random.Random(seed), dict[str, int]()
-    left = {kernel: rng.sample(pool[1:], len(pool) - 1) for kernel, pool in pools.items()}
-    seen = {kernel: [pool[0]] for kernel, pool in pools.items()}
-    while True:
-        for kernel, pool in pools.items():
-            if is_near(seen[kernel], pool):
-                needed.setdefault(kernel, len(seen[kernel]) - 1)
-        if len(needed) == len(pools):
-            return needed
-        ranker = Ranker([t for trials in seen.values() for t in trials] if learn else [], seed)
-        for kernel, trials in left.items():
+STRATEGIES = {"Random": at_random, "Prior alone": by_prior, "XGBoost": by_xgboost}
+
+
+def goal(pool: Pool) -> float:
+    """The default counts for no search: where it is near the best, there would be none."""
+    return max(trial.speedup for trial in pool[1:]) / NEAR
+
+
+def replay(pools: Sequence[Pool], strategy: Strategy, seed: int) -> list[int]:
+    """Each task's trials. The tasks take turns and share one model, as in a real run."""
+    rng, seen = random.Random(seed), [pool[0] for pool in pools]
+    left = [rng.sample(pool[1:], len(pool) - 1) for pool in pools]
+    goals, needed, turn = list(map(goal, pools)), [0] * len(pools), 0
+    while not all(needed):
+        chooser, turn = strategy(seen, rng), turn + 1
+        for task, trials in enumerate(left):
             if trials:
-                position = choose([t.features for t in trials], ranker, rng) if learn else 0
-                seen[kernel].append(trials.pop(position))
+                seen.append(trials.pop(chooser([trial.features for trial in trials])))
+                if not needed[task] and seen[-1].speedup >= goals[task]:
+                    needed[task] = turn
+    return needed
+
+
+def report(pools: Sequence[Pool], seeds: int) -> None:
+    runs = [[replay(pools, each, seed) for seed in range(seeds)] for each in STRATEGIES.values()]
+    needed = np.mean(runs, axis=1)
+    table = Table("Task", "Points", "Within 2%", "Best gain", *STRATEGIES)
+    print(table.header)
+    for pool, means in zip(pools, needed.T):
+        (schedule,) = (name for name in pool[0].features if name.startswith("schedule="))
+        name = f"{schedule.removeprefix('schedule=')} {pool[0].kernel[:6]}"
+        near = sum(trial.speedup >= goal(pool) for trial in pool[1:])
+        cells = name, str(len(pool) - 1), str(near), f"{goal(pool) * NEAR:.2f}"
+        print(table.row([*cells, *(f"{mean:.1f}" for mean in means)]))
+    print()
+    gaining = needed[:, [goal(pool) > 1 for pool in pools]]
+    for tasks, counts in (("all tasks", needed), ("those whose default is over 2% off", gaining)):
+        if counts.size:
+            prior, learnt = counts[1:].sum(axis=1) / counts[0].sum()
+            print(f"On {tasks}: {learnt:.2f} of random search's trials; prior alone {prior:.2f}")
 
 
 def main() -> None:
@@ -84,25 +86,12 @@ def main() -> None:
     add("models", nargs="*", type=model_folder, metavar="MODEL", help="with none, only replay")
     add("--tasks", type=int, default=2, help="for each model")
     add("--points", type=int, default=200, help="for each task")
-    add("--seeds", type=int, default=20)
+    add("--seeds", type=int, default=20, help="0 only measures")
     args = parser.parse_args()
     for folder in args.models:
-        measure(folder, args)
-    pools: dict[str, list[Trial]] = {}
-    for trial in read_records(args.records).trials:
-        if trial.speedup:
-            pools.setdefault(trial.kernel, []).append(trial)
-    runs = [[replay(pools, s, learn=learn) for s in range(args.seeds)] for learn in (False, True)]
-    table = Table("Task", "Points", "Within 2%", "Best gain", "Random", "XGBoost")
-    print(table.header)
-    for kernel, pool in pools.items():
-        (schedule,) = (name[9:] for name in pool[0].features if name.startswith("schedule="))
-        near = sum(is_near([pool[0], trial], pool) for trial in pool[1:])
-        cells = str(len(pool) - 1), str(near), f"{max(t.speedup for t in pool):.2f}"
-        means = (f"{fmean(run[kernel] for run in each):.1f}" for each in runs)
-        print(table.row([f"{schedule} {kernel[:6]}", *cells, *means]))
-    by_chance, learnt = (sum(sum(run.values()) for run in each) for each in runs)
-    print(f"\nXGBoost needs {learnt / by_chance:.2f} of random search's trials")
+        measure(folder, args.records, args.tasks, args.points)
+    if args.seeds:
+        report(read_pools(args.records), args.seeds)
 
 
 if __name__ == "__main__":

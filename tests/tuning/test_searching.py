@@ -74,7 +74,7 @@ def test_a_crash_an_error_or_a_hang_costs_one_call():
 
 def make_task(step, speedups):
     """`speedups` gives, for each unroll-and-tile setting, its speedup at each size."""
-    task = Task([f"node{step}"], [step], make_space(f"kernel{step}"))
+    task = Task([f"node{step}"], [step], make_space(f"kernel{step}"), 1)
     sizes = range(len(next(iter(speedups.values()))))
     task.cases = [Case(Call(size, [], {}), 0, [size], 0.5) for size in sizes]
     for tile, gains in speedups.items():

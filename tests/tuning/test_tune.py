@@ -94,7 +94,7 @@ def test_a_wrong_crashing_or_hanging_candidate_costs_one_trial(tmp_path, model, 
     result = onnxkiln.tune(model, tmp_path / "r", trials=5, threads=1)
     assert (result.trials, result.failures) == (5, 4)
     errors = sorted(trial.error for trial in read_records(tmp_path / "r").trials if trial.error)
-    causes = ["build: it was ended by SIGKILL", "ran for over", "ended by SIG", "differs"]
+    causes = ["build: it was ended by SIGKILL", "took over", "ended by SIG", "differs"]
     assert [cause in error for cause, error in zip(causes, errors)] == [True] * 4, errors
 
 

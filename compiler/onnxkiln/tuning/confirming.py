@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .building import Builder
@@ -22,9 +22,9 @@ _ROUNDS = 3
 
 @dataclass(frozen=True)
 class Outcome:
-    winners: Winners
-    runs: Sequence[Change]  # By set of inputs. Empty if there are no winners.
-    cases: Mapping[Case, Change]  # In the first run that has the case.
+    winners: Winners = field(default_factory=dict)
+    runs: Sequence[Change] = ()  # By set of inputs. Empty if there are no winners.
+    cases: Mapping[Case, Change] = field(default_factory=dict)  # In the first run that has each.
 
 
 class Referee:
@@ -45,7 +45,7 @@ class Referee:
         faster, seconds = None, 0.0
         for _ in range(_ROUNDS):
             if not winners:
-                return faster or Outcome({}, [], {})
+                return faster or Outcome()
             if (start := time.monotonic()) + seconds > deadline:
                 break
             try:

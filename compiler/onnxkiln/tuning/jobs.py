@@ -1,20 +1,14 @@
-"""What runs on the machine that is measured. Each job has a process of its own.
-
-A reply is a set of plain arrays, so that the tuner never unpickles what a worker sends.
-"""
+"""What runs on the machine that is measured."""
 
 from __future__ import annotations
 
-import io
-import pickle
-import subprocess
-import sys
-import tempfile
+import math
+import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,50 +16,24 @@ import onnxkiln_runtime
 from onnxkiln.measure.difference import relative_error
 from onnxkiln_runtime import InferenceSession, SessionOptions, cpu, providers
 from onnxkiln_runtime.custom_ops import CustomOp, numpy_op
-from onnxkiln_runtime.errors import EPFail, Fail, OnnxKilnError
-
-from .processes import die_with_parent, ending
+from onnxkiln_runtime.errors import EPFail
 
 Feeds = Mapping[str, Any]
 Reply = dict[str, np.ndarray[Any, Any]]
+_Sample = TypeVar("_Sample")
 
 CAPTURE = "onnxkiln::capture"
 BALLAST, BALLAST_ROW = "ballast", 4096
 FEWEST_TURNS, _MOST_TURNS = 3, 200
+_PRIVATE_CACHE_BYTES = 4 << 20
+_TURN_NOISE = 0.08  # More than one turn's ratio of two equal kernels is usually off by.
 
 
 class Job(NamedTuple):
-    name: str  # Of a function below, which takes the artifacts and then the arguments.
+    function: Callable[..., Reply]  # One below, which takes the artifacts and then the arguments.
     artifacts: Sequence[Path]
     arguments: Mapping[str, Any]
     limit: float  # In seconds.
-
-
-def run_job(job: Job) -> bytes:
-    """The reply as an .npz file, which holds "failure" if the job failed, crashed or hung."""
-    with tempfile.NamedTemporaryFile(prefix="onnxkiln-") as reply:
-        command = [sys.executable, "-P", "-m", __name__, reply.name]
-        try:
-            ended = subprocess.run(
-                command, input=pickle.dumps(job), capture_output=True, timeout=job.limit
-            )
-        except subprocess.TimeoutExpired:
-            return _encode({"failure": np.array(f"it ran for over {job.limit:.0f} s")})
-        if ended.returncode:
-            last = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            return _encode({"failure": np.array(f"{ending(ended.returncode)} {last}".strip())})
-        return reply.read()
-
-
-def _encode(reply: Reply) -> bytes:
-    content = io.BytesIO()
-    np.savez(content, allow_pickle=False, **reply)
-    return content.getvalue()
-
-
-def decode(content: bytes) -> Reply | OnnxKilnError:
-    with np.load(io.BytesIO(content), allow_pickle=False) as file:
-        return Fail(str(file["failure"])) if "failure" in file else dict(file)
 
 
 def device_name(target: str) -> str | None:
@@ -109,12 +77,12 @@ def capture(model: Path, *, cases: Sequence[Feeds], threads: int) -> Reply:
     return reply
 
 
-def race(*models: Path, cases: Sequence[Feeds], threads: int, seconds: float) -> Reply:
+def race(*models: Path, cases: Sequence[Feeds], threads: int, seconds: Sequence[float]) -> Reply:
     """Whole runs and their steps, by "case.model"; "calls" lists a run's (step, flops, bytes)."""
     sessions = [_open(model, threads) for model in models]
     reply: Reply = {}
     for case, feeds in enumerate(cases):
-        turns = _take_turns([partial(_run_and_steps, s, feeds) for s in sessions], seconds)
+        turns = _take_turns([partial(_run_and_steps, s, feeds) for s in sessions], seconds[case])
         for number, (session, times) in enumerate(zip(sessions, turns)):
             reply[f"runs.{case}.{number}"] = times[:, 0]
             reply[f"steps.{case}.{number}"] = times[:, 1:]
@@ -124,54 +92,62 @@ def race(*models: Path, cases: Sequence[Feeds], threads: int, seconds: float) ->
 
 
 def trial(
-    default: Path, candidate: Path, *, cases: Sequence[Feeds], threads: int, seconds: float
+    default: Path,
+    candidate: Path,
+    *,
+    cases: Sequence[tuple[Feeds, int]],
+    steps: Sequence[Sequence[int]],
+    threads: int,
+    seconds: float,
 ) -> Reply:
-    """The candidate's error and both probes' steps. A case gives its ballast as a count of rows."""
+    """The candidate's error, and the time of each probe's `steps`. A case ends with cold bytes."""
     sessions = _open(default, threads), _open(candidate, threads)
     reply: Reply = {"name": np.array(device_name(sessions[0].manifest.target["kind"]))}
-    for case, given in enumerate(cases):
-        feeds = {**given, BALLAST: np.ones((given[BALLAST], BALLAST_ROW), np.float32)}
+    row_bytes = BALLAST_ROW * np.float32().itemsize
+    ballast = np.ones((max(cold for _, cold in cases) // row_bytes, BALLAST_ROW), np.float32)
+    for case, (given, cold) in enumerate(cases):
+        feeds = {**given, BALLAST: ballast[: cold // row_bytes]}
         expected, actual = (session.run(None, feeds) for session in sessions)
         reply[f"error.{case}"] = np.array(relative_error(actual, expected))
-        turns = _take_turns([partial(_steps, s, feeds) for s in sessions], seconds)
-        reply |= {f"steps.{case}.{number}": times for number, times in enumerate(turns)}
+        samplers = [partial(_probed, s, feeds, own) for s, own in zip(sessions, steps)]
+        reply[f"seconds.{case}"] = np.array(_take_turns(samplers, seconds, _is_plainly_slower))
     return reply
 
 
+def _is_plainly_slower(turns: Sequence[Sequence[float]]) -> bool:
+    ratio = statistics.median(after / max(before, 1e-9) for before, after in turns)
+    return ratio > 1 + _TURN_NOISE / math.sqrt(len(turns))
+
+
 def _steps(session: InferenceSession, feeds: Feeds) -> list[float]:
-    session.run(None, feeds)  # The caches hold the other session's data.
     seconds = [0.0] * len(session.manifest.steps)
     for timed in session.profile(feeds):
         seconds[timed.index] += timed.duration_ns / 1e9
     return seconds
 
 
+def _probed(session: InferenceSession, feeds: Feeds, steps: Sequence[int]) -> float:
+    if feeds[BALLAST].nbytes < _PRIVATE_CACHE_BYTES:
+        session.run(None, feeds)  # The caches still hold the other session's data.
+    return sum(map(_steps(session, feeds).__getitem__, steps))
+
+
 def _run_and_steps(session: InferenceSession, feeds: Feeds) -> list[float]:
+    session.run(None, feeds)  # The caches hold the other session's data.
     steps, start = _steps(session, feeds), time.perf_counter()
     session.run(None, feeds)
     return [time.perf_counter() - start, *steps]
 
 
 def _take_turns(
-    samplers: Sequence[Callable[[], list[float]]], seconds: float
+    samplers: Sequence[Callable[[], _Sample]],
+    seconds: float,
+    is_settled: Callable[[Sequence[Sequence[_Sample]]], bool] = lambda _: False,
 ) -> list[np.ndarray[Any, Any]]:
-    turns: list[list[list[float]]] = []
+    turns: list[list[_Sample]] = []
     end = time.perf_counter() + seconds
-    while len(turns) < FEWEST_TURNS or (len(turns) < _MOST_TURNS and time.perf_counter() < end):
+    while len(turns) < FEWEST_TURNS or not (
+        len(turns) == _MOST_TURNS or time.perf_counter() > end or is_settled(turns)
+    ):
         turns.append([sample() for sample in samplers])
     return [np.array(samples) for samples in zip(*turns)]
-
-
-def _main() -> None:
-    die_with_parent()
-    job = pickle.load(sys.stdin.buffer)
-    functions: list[Callable[..., Reply]] = [describe, capture, race, trial]
-    try:
-        reply = {f.__name__: f for f in functions}[job.name](*job.artifacts, **job.arguments)
-    except OnnxKilnError as error:
-        reply = {"failure": np.array(str(error))}
-    Path(sys.argv[1]).write_bytes(_encode(reply))
-
-
-if __name__ == "__main__":
-    _main()

@@ -6,6 +6,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -13,8 +14,9 @@ from typing import Protocol
 from onnxkiln.codegen import rpc
 from onnxkiln_runtime.errors import Fail, OnnxKilnError
 
-from .jobs import Job, Reply, decode, run_job
+from .jobs import Job, Reply
 from .processes import OutOfTime, die_with_parent, run_forked
+from .runner import Runner, decode
 
 Replies = Iterator[tuple[int, Reply | OnnxKilnError]]
 
@@ -29,17 +31,25 @@ class Machines(Protocol):
     def run(self, jobs: Sequence[Job], deadline: float) -> Replies:
         """Each job's position and reply, as it ends."""
 
+    def close(self) -> None: ...
+
 
 class ThisMachine:
+    def __init__(self) -> None:
+        self._runner = Runner()
+
     def count(self) -> int:
         return 1
 
     def run(self, jobs: Sequence[Job], deadline: float) -> Replies:
         for position, job in enumerate(jobs):
-            content = run_job(job._replace(limit=min(job.limit, deadline - time.monotonic())))
-            reply = decode(content)
+            limit = min(job.limit, deadline - time.monotonic())
+            reply = decode(self._runner.run(job._replace(limit=limit)))
             is_cut = isinstance(reply, OnnxKilnError) and time.monotonic() >= deadline
             yield position, OutOfTime() if is_cut else reply
+
+    def close(self) -> None:
+        self._runner.close()
 
 
 class Fleet:
@@ -68,16 +78,16 @@ class Fleet:
             calls = [partial(self._call, job) for job in left.values()]
             limit = max(map(_patience, left.values()))
             for number, content in run_forked(calls, self.count(), deadline, limit):
-                if isinstance(content, bytes | OutOfTime):
-                    del left[positions[number]]
-                    yield (
-                        positions[number],
-                        decode(content) if isinstance(content, bytes) else content,
-                    )
-                else:
+                if isinstance(content, OnnxKilnError) and not isinstance(content, OutOfTime):
                     lost = content
+                    continue
+                del left[position := positions[number]]
+                yield position, decode(content) if isinstance(content, bytes) else content
         if left:
             raise Fail(f"The workers with the key {self.key!r} keep failing: {lost}")
+
+    def close(self) -> None:
+        """No connection outlasts its job."""
 
     def _call(self, job: Job) -> bytes:
         there = job._replace(artifacts=[Path(path.name) for path in job.artifacts])
@@ -94,5 +104,9 @@ def serve_jobs(
 ) -> None:
     """Be a worker until this process is ended. What it has started ends with it."""
     os.register_at_fork(after_in_child=die_with_parent)
-    address = rpc.Address.parse(tracker)
-    rpc.serve_worker(address, key, host, port, lambda job: run_job(pickle.loads(job)), ready)
+    rpc.serve_worker(rpc.Address.parse(tracker), key, host, port, _serve, ready)
+
+
+def _serve(request: bytes) -> bytes:
+    with closing(Runner()) as runner:
+        return runner.run(pickle.loads(request))

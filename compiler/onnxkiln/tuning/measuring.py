@@ -10,9 +10,10 @@ import numpy as np
 from onnxkiln_passes.ir.dtypes import Array
 from onnxkiln_runtime.errors import Fail, OnnxKilnError
 
+from . import jobs
 from .building import Builder, Built
 from .features import Features, features
-from .jobs import BALLAST, BALLAST_ROW, Job, Reply
+from .jobs import Job, Reply
 from .machines import Machines
 from .processes import OutOfTime
 from .records import Hardware, Trial
@@ -69,24 +70,25 @@ class Bench:
             elif not isinstance(default, OutOfTime) and not isinstance(built, OutOfTime):
                 cause = built if isinstance(default, Built) else default
                 yield candidate, self._failed(candidate, f"It did not build: {cause}")
-        jobs = [self._job(candidate.task, *pair) for candidate, *pair in ready]
-        for position, reply in self.machines.run(jobs, deadline):
-            candidate, default, built = ready[position]
+        work = [self._job(candidate.task, *pair) for candidate, *pair in ready]
+        for position, reply in self.machines.run(work, deadline):
+            candidate, _, built = ready[position]
             built.path.unlink()
             if not isinstance(reply, OnnxKilnError):
-                yield candidate, list(self._trials(candidate, default, built, reply))
+                yield candidate, list(self._trials(candidate, reply))
             elif not isinstance(reply, OutOfTime):
                 yield candidate, self._failed(candidate, f"It did not run: {reply}")
 
     def _job(self, task: Task, default: Built, built: Built) -> Job:
-        row_bytes = BALLAST_ROW * np.float32().itemsize
-        cases = [{**c.call.feeds, BALLAST: c.cold_bytes // row_bytes} for c in task.cases]
-        arguments = {"cases": cases, "threads": self.hardware.threads, "seconds": _CASE_SECONDS}
-        return Job("trial", [default.path, built.path], arguments, self.limit)
+        arguments = {
+            "cases": [(case.call.feeds, case.cold_bytes) for case in task.cases],
+            "steps": [*default.steps, *built.steps],
+            "threads": self.hardware.threads,
+            "seconds": _CASE_SECONDS,
+        }
+        return Job(jobs.trial, [default.path, built.path], arguments, self.limit)
 
-    def _trials(
-        self, candidate: Candidate, default: Built, built: Built, reply: Reply
-    ) -> Iterator[Trial]:
+    def _trials(self, candidate: Candidate, reply: Reply) -> Iterator[Trial]:
         if (name := str(reply["name"])) != self.hardware.name:
             raise Fail(f"Give each kind of worker its own key: {self.hardware.name} is not {name}")
         for number, case in enumerate(candidate.task.cases):
@@ -94,11 +96,7 @@ class Bench:
                 problem = f"Its result differs from the default's by {error:.2g}"
                 yield self.trial(candidate, case, None, None, problem)
                 continue
-            turns = (
-                reply[f"steps.{number}.{k}"][:, list(*probe.steps)].sum(axis=1)
-                for k, probe in enumerate((default, built))
-            )
-            before, after = Change.between(*turns)
+            before, after = Change.between(*reply[f"seconds.{number}"])
             yield self.trial(candidate, case, after, before)
 
     def _failed(self, candidate: Candidate, error: str) -> list[Trial]:

@@ -50,7 +50,7 @@ class Task:
     nodes: list[Node]
     steps: list[int]  # In the untuned model.
     space: Space
-    headroom: float = 0  # The part of its time that is above the floor.
+    headroom: float  # The part of its time that is above the floor.
     cases: list[Case] = field(default_factory=list)
     tried: dict[Hashable, Setting] = field(default_factory=dict)
 
@@ -86,9 +86,13 @@ class Task:
                 return point, speedup(key)
         return self.space.default, 1
 
+    def saved(self) -> float:
+        """The parts of the runs' times that its best candidates save, summed."""
+        return sum(case.share * (1 - 1 / self.best([case])[1]) for case in self.cases)
+
     def promise(self) -> float:
-        """The part of the runs' time that tuning might still save."""
-        return self.headroom * sum(case.share / self.best([case])[1] for case in self.cases)
+        """What tuning might still save, likewise."""
+        return self.headroom * (sum(case.share for case in self.cases) - self.saved())
 
 
 class Profile:
@@ -136,8 +140,8 @@ def find_tasks(
             space = Space(plan, partial(generator.plan, node))
             floor = sum(p.floors[steps].sum() for p in profiles)
             above = 1 - floor / sum(p.steps[steps].sum() for p in profiles)
-            tasks.append(Task([nodes[p] for p in positions], steps, space))
-            tasks[-1].headroom = max(float(above), _LEAST_HEADROOM)
+            headroom = max(float(above), _LEAST_HEADROOM)
+            tasks.append(Task([nodes[p] for p in positions], steps, space, headroom))
     return tasks
 
 

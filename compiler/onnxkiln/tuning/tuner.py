@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,13 @@ from onnxkiln.frontend.files import Model
 from onnxkiln.options import CompileOptions
 from onnxkiln_runtime.errors import InvalidArgument, Unsupported
 
+from .baseline import Baseline, Inputs
+from .clock import Clock
 from .confirming import Outcome
-from .machines import Fleet, ThisMachine
+from .machines import Fleet, Machines, ThisMachine
 from .measuring import Change
 from .records import Choice, Hardware, Setting, append_records, read_records
-from .run import Inputs, Run
+from .run import search_and_confirm
 from .search import Search
 from .tasks import Profile, Task
 
@@ -72,7 +75,7 @@ def tune(
 
     Each of `inputs` is a dict of arrays or a file of them. `options` are those of `compile`.
     """
-    start, path, chosen = time.monotonic(), Path(records), CompileOptions(**options)
+    clock, path, chosen = Clock(seconds, progress), Path(records), CompileOptions(**options)
     if not 0 < seconds < math.inf or (trials or 0) < 0 or (threads is not None and threads < 1):
         raise InvalidArgument("seconds and threads must be positive, and trials not negative")
     if (tracker is None) != (key is None):
@@ -82,29 +85,30 @@ def tune(
     if not path.parent.is_dir():
         raise InvalidArgument(f"Cannot write {path}: its folder does not exist.")
     earlier = read_records(path).trials if path.exists() else []
-    machines = Fleet(tracker, key) if tracker and key else ThisMachine()
-    run = Run(machines, start + seconds, progress)
-    with compiling(), tempfile.TemporaryDirectory(prefix="onnxkiln-") as folder:
-        bench = run.prepare(model, chosen, inputs, threads, Path(folder))
+    machines: Machines = Fleet(tracker, key) if tracker and key else ThisMachine()
+    with closing(machines), compiling(), tempfile.TemporaryDirectory(prefix="onnxkiln-") as folder:
+        baseline = Baseline(model, chosen, inputs, threads, machines, clock, Path(folder))
+        tasks, profiles, hardware = baseline.tasks, baseline.profiles, baseline.bench.hardware
         append_records(path, [])
-        search = Search(run.tasks, bench, path, earlier, seed)
-        run.search(search, math.inf if trials is None else trials)
-        outcome = run.confirm(bench)
+        search = Search(tasks, baseline.bench, path, earlier, seed)
+        outcome = search_and_confirm(
+            baseline, search, clock, math.inf if trials is None else trials
+        )
     if outcome:
-        append_records(path, _choices(run.tasks, outcome, bench.hardware))
+        append_records(path, _choices(tasks, outcome, hardware))
     prune()
-    final = outcome or Outcome({}, [], {})
+    final = outcome or Outcome()
     return Result(
         records=path,
-        hardware=bench.hardware,
-        compile_options=run.implied,
-        seconds=time.monotonic() - start,
+        hardware=hardware,
+        compile_options=baseline.implied,
+        seconds=time.monotonic() - clock.start,
         trials=search.trials,
         failures=search.failures,
         resumed=search.resumed,
         confirmed=outcome is not None,
-        runs=final.runs or [Change(p.seconds, p.seconds) for p in run.profiles],
-        kernels=sorted(_kernels(run.tasks, run.profiles, final), key=lambda k: -k.before),
+        runs=final.runs or [Change(p.seconds, p.seconds) for p in profiles],
+        kernels=sorted(_kernels(tasks, profiles, final), key=lambda k: -k.before),
     )
 
 

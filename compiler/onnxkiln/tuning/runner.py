@@ -1,0 +1,68 @@
+"""Gives each job a process of its own, forked from one that has only done the imports.
+
+A reply is a set of plain arrays, so that the tuner never unpickles what a worker sends.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import subprocess
+import sys
+from functools import partial
+from multiprocessing.connection import Connection, Pipe
+
+import numpy as np
+
+from onnxkiln_runtime.errors import Fail, OnnxKilnError
+
+from .jobs import Job, Reply
+from .processes import die_with_parent, ending, run_forked
+
+
+class Runner:
+    """The tuner cannot fork jobs itself: a child may not use a GPU that its parent has opened."""
+
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+
+    def run(self, job: Job) -> bytes:
+        """The reply as an .npz file, which holds "failure" if the job failed, crashed or hung."""
+        try:
+            self._connection.send(job)
+            return self._connection.recv_bytes()
+        except (EOFError, OSError) as error:
+            raise Fail(f"The measuring process is gone: {ending(self._process.wait())}") from error
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+
+
+def decode(content: bytes) -> Reply | OnnxKilnError:
+    with np.load(io.BytesIO(content), allow_pickle=False) as file:
+        return Fail(str(file["failure"])) if "failure" in file else dict(file)
+
+
+def _answer(job: Job) -> bytes:
+    call = partial(job.function, *job.artifacts, **job.arguments)
+    ((_, result),) = run_forked([call], 1, math.inf, job.limit)
+    reply = {"failure": np.array(str(result))} if isinstance(result, OnnxKilnError) else result
+    content = io.BytesIO()
+    np.savez(content, allow_pickle=False, **reply)
+    return content.getvalue()
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    tuner = Connection(int(sys.argv[1]))
+    while True:
+        tuner.send_bytes(_answer(tuner.recv()))
