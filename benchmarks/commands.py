@@ -17,7 +17,7 @@ DIGITS = Path(__file__).parents[1] / "tutorials" / "digits"
 WIDTH = 4096
 QUICK_SECONDS, QUICK_REPEATS = 0.5, 5
 
-FEED = "dict(numpy.load('inputs.npz'))"
+FEED, PROTO = "dict(numpy.load('inputs.npz'))", "onnx.load('m.onnx')"
 # In this order, with one cache: a compile finds the kernels of the first.
 COMMANDS = (
     "--help",
@@ -42,7 +42,7 @@ PROGRAMS = {
     "compile(...)": "onnxkiln.compile('m.onnx', 'again.kiln')",
     'InferenceSession("m.kiln").run(...)': f"onnxkiln.InferenceSession('m.kiln').run(None, {FEED})",
     'InferenceSession("m.onnx").run(...)': f"onnxkiln.InferenceSession('m.onnx').run(None, {FEED})",
-    "backend.run_model(...)": f"import onnx; onnxkiln.backend.run_model(onnx.load('m.onnx'), {FEED})",
+    "backend.run_model(...)": f"import onnx; onnxkiln.backend.run_model({PROTO}, {FEED})",
 }
 
 

@@ -120,7 +120,7 @@ LOOP = """grown = Loop(five, "", a) <
     body = step (int64 i, bool go, float[?] s) => (bool on, float[?] next) <int64 one = {1}> {
         on = Identity(go)  late = Greater(i, one)
         more = If(late) <
-            then_branch = yes () => (float[4] t) { wave = Sin(a)  bent = Tanh(wave)  t = Neg(bent) },
+            then_branch = yes () => (float[4] t) { wave = Sin(a) bent = Tanh(wave) t = Neg(bent) },
             else_branch = no () => (float[4] e) { e = Abs(a) }>
         next = Concat<axis = 0>(s, more)
     }>

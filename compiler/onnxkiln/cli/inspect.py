@@ -41,7 +41,7 @@ def inspect(
 ) -> None:
     """Show a model's inputs, outputs, operators, kernels and memory.
 
-    An ONNX model is compiled, through the cache, and run. If it cannot be compiled, the status is 1.
+    An ONNX model is compiled, through the cache, and run. If compiling fails, the status is 1.
     An artifact's code runs only with --run or --inputs.
     """
     keywords, asked = flags.keywords(), run or running != RunFlags()

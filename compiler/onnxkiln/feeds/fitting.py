@@ -5,7 +5,7 @@ from math import prod
 from typing import Any, TypeVar
 
 from onnxkiln.feeds.generate import SAMPLE_RATE, generate_feeds, guess_sizes, shape_of
-from onnxkiln_runtime.errors import InvalidArgument
+from onnxkiln_runtime.errors import InvalidArgument, RuntimeException
 from onnxkiln_runtime.manifest import Port
 
 MOST_TRIES = 100
@@ -29,13 +29,13 @@ def fit_feeds(
 
     waiting = [guess_sizes(ports) | dict(given)]
     most = elements(waiting[0]) + MOST_NEW_ELEMENTS
-    errors: dict[object, InvalidArgument] = {}
+    errors: dict[object, Exception] = {}
     for _ in range(MOST_TRIES):
         feeds = generate_feeds(ports, sizes := waiting.pop())
         try:
             return feeds, run(feeds)
-        except InvalidArgument as error:
-            cause, first, second = error.check or (str(error), 0, 0)
+        except (InvalidArgument, RuntimeException) as error:
+            cause, first, second = getattr(error, "check", None) or (str(error), 0, 0)
             if errors.setdefault(cause, error) is error:
                 free = {name: size for name, size in sizes.items() if name not in given}
                 changes = dict.fromkeys(_changes(free, first, second))
