@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import canonical, recognize, rows, scales
-from .chain import chain_depthwise
+from .chain import chain_depthwise, chain_gates
 from .common import merge_common_values
 from .dead import remove_dead_values
 from .fold import DECODING_RULES, folding_rule
@@ -93,6 +93,7 @@ PASSES = (
     Pass("share_weights", share_weights, LEVELS[1:]),
     Pass("fuse", fuse, LEVELS[1:]),
     Pass("chain_depthwise", chain_depthwise, LEVELS[3:], cpu_only=True),
+    Pass("chain_gates", chain_gates, LEVELS[3:], cpu_only=True),
 )
 
 

@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import or_
 
 from .fuse import VIEWS
-from .ir.control import IF, LOOP
+from .ir.control import FUSED, IF, LOOP
 from .ir.graph import Block, Function, Node, Value
 from .ir.op import Op
 
@@ -28,6 +29,10 @@ class MemoryPlan:
     bases: dict[Value, Value] = field(default_factory=dict)
     # Values that are computed straight into the caller's memory, with their output's position.
     outputs: dict[Value, int] = field(default_factory=dict)
+    # Values that a loop computes straight into their place in a stack: the loop, and the stack.
+    stacked: dict[Value, tuple[Node, Value]] = field(default_factory=dict)
+    # The parameters of loops that lie in such a stack.
+    borrowed: set[Value] = field(default_factory=set)
     # The buffers to release after a node or a fork, or on entering a block.
     releases: dict[Node | Fork | Block, list[Value]] = field(
         default_factory=lambda: defaultdict(list)
@@ -78,7 +83,7 @@ def _plan_block(
             plan.bases[node.result] = plan.base(node.operands[0])
             continue
         last_use |= {base: node for x in uses(node) if (base := plan.base(x)) in last_use}
-        last_use |= dict.fromkeys(node.results, node)
+        last_use |= {x: node for x in node.results if x not in plan.stacked}
     results = [plan.base(x) for x in block.results]
     plan.handed[block] = []
     for value, output in zip(results, outputs):
@@ -101,5 +106,18 @@ def _plan_block(
             for region in node.regions:
                 _plan_block(plan, region, [plan.outputs.get(x) for x in node.results], (), reuse)
         elif node.op is LOOP:
-            (body,) = node.regions
-            _plan_block(plan, body, [None] * len(body.params), body.params, True)
+            _plan_loop(plan, node)
+
+
+def _plan_loop(plan: MemoryPlan, loop: Node) -> None:
+    """A value that is both stacked and carried is read from the stack, which keeps owning it."""
+    (body,), carried = loop.regions, len(loop.operands)
+    kernels = {node.result for node in body.nodes if node.op is FUSED}
+    for element, stack in zip(body.results[carried:], loop.results[carried:]):
+        if loop.attrs["proceed"] == 1 and element in kernels and element.shape == stack.shape[1:]:
+            plan.stacked.setdefault(element, (loop, stack))
+    lent = [plan.stacked.get(x, [None])[0] is loop for x in body.results[:carried]]
+    owned = [param for param, borrowed in zip(body.params, lent) if not borrowed]
+    _plan_block(plan, body, [None] * carried, owned, True)
+    plan.borrowed |= set(body.params).difference(owned)
+    plan.handed[body] = list(map(or_, plan.handed[body], lent))

@@ -124,6 +124,39 @@ def integer_product(c):
         c.op("ConvInteger", x, w, zero, pads=[k // 2] * 4, strides=[stride] * 2)
 
 
+def byte_product(c):
+    """Weights that are small but for a few, as quantisers make them, and inputs at their limits."""
+    kind, level = c.pick("int8", "uint8"), c.pick("int8", "uint8")
+    channels, filters, k = c.pick(3, 32, 40, 144, 37), c.size(3, 70, False), c.pick(0, 1, 3)
+    shape = (filters, channels, k, k) if k else (channels, filters)
+    middle = c.pick(100, 128, 140) if kind == "uint8" else c.pick(0, 0, -9)
+    w = c.rng.standard_t(4, shape) * c.pick(3, 9, 14) + middle
+    limits = np.iinfo(kind)
+    w.flat[c.rng.choice(w.size, 1 + w.size // 900)] = c.pick(limits.min, limits.max)
+    w = c.constant(w.clip(limits.min, limits.max).astype(kind))
+    zeros = c.pick(c.weight, c.input)(dtype=level), c.constant(np.array(middle, kind))
+    if k:
+        x = c.input(c.size(1, 2), channels, c.size(5, 12), c.size(5, 12), dtype=level)
+        c.op("ConvInteger", x, w, *zeros, pads=[k // 2] * 4, strides=[c.pick(1, 2)] * 2)
+    else:
+        c.op("MatMulInteger", c.input(c.size(1, 60), channels, dtype=level), w, *zeros)
+
+
+def gates(c):
+    depth, units = c.size(5, 200, False), c.pick(16, 48, 96, 192, 21)
+    steps, batch = c.size(1, 9), c.size(1, c.pick(3, 130))
+    x, ways = c.input(steps, batch, depth), c.pick(1, 2)
+    if (kind := c.pick("LSTM", "GRU", "SwiGLU")) == "SwiGLU":
+        gate, value = (c.op("MatMul", x, c.weight(depth, units)) for _ in range(2))
+        c.op("Mul", c.op("Mul", gate, c.op("Sigmoid", gate)), value)
+        return
+    width = units * (4 if kind == "LSTM" else 3)
+    w, r = (c.constant(c.values((ways, width, n), "float32") / n**0.5) for n in (depth, units))
+    attrs = {"linear_before_reset": c.pick(0, 1, 1)} if kind == "GRU" else {}
+    direction = "bidirectional" if ways == 2 else c.pick("forward", "reverse")
+    c.op(kind, x, w, r, c.weight(ways, 2 * width), hidden_size=units, direction=direction, **attrs)
+
+
 def direct_conv(c):
     rank, groups = c.pick(1, 2, 2, 3), c.pick(1, 1, 2, 3)
     channels, filters = (groups * c.size(1, 20, False) for _ in "io")
@@ -184,6 +217,8 @@ KINDS = [
     matmul,
     narrow_weights,
     integer_product,
+    byte_product,
+    gates,
     direct_conv,
     winograd,
     depthwise,
@@ -240,14 +275,52 @@ def test_an_infinity_or_nan_reaches_only_the_windows_that_hold_it(space, kernel,
     np.testing.assert_allclose(session.run(None, feeds)[0], expected, rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("shut", [-1e4, np.finfo(np.float32).min, -np.inf])
+def test_masked_keys_count_whenever_they_could_matter(shut, tmp_path):
+    case = Case(0)
+    q, k, v = (case.input(6, "n", 16) for _ in "qkv")
+    scores = case.op("MatMul", q, case.op("Transpose", k, perm=[0, 2, 1]))
+    case.op("MatMul", case.op("Softmax", case.op("Add", scores, case.input(6, "n", "n"))), v)
+    onnxkiln.compile(case.model(), tmp_path / "attention.kiln")
+    session = InferenceSession(tmp_path / "attention.kiln")
+    assert "attention" in [step.schedule for step in session.manifest.steps]
+    q, k, v = case.values((3, 6, 230, 16), "float32")
+    mask = np.triu(np.full((6, 230, 230), shut, "float32"), 1)
+    k[1, 200], k[2, 201, 3], v[3, 202, 5], mask[4, 3], q[5, 7, 0] = (
+        np.nan,
+        1e6,
+        np.inf,
+        shut,
+        np.inf,
+    )
+    q[2, :, 3] = np.sign(q[2, :, 3])  # So that the large key is either all or nothing.
+    q[4, 3] = 0
+    feeds = dict(zip(case.inputs, (q, k, v, mask)))
+    with np.errstate(all="ignore"):
+        scores = q @ k.swapaxes(1, 2) + mask
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        expected = weights / weights.sum(-1, keepdims=True) @ v
+    (result,) = session.run(None, feeds)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(np.isfinite(result), finite)
+    np.testing.assert_allclose(result[finite], expected[finite], rtol=0, atol=2e-5)
+
+
 def _without_saturation(model):
-    """ONNX Runtime's uint8 by int8 kernel saturates, so the reference multiplies in int32."""
+    """ONNX Runtime's uint8 by int8 kernel saturates, so the reference multiplies floats.
+
+    These sums stay below 2**24, where float32 is exact.
+    """
     model = onnx.ModelProto.FromString(model.SerializeToString())
-    if (node := model.graph.node[-1]).op_type == "MatMulInteger":
-        wide = [f"wide{k}" for k in range(3)]
-        nodes = [helper.make_node("Cast", [a], [b], to=6) for a, b in zip(node.input, wide)]
-        nodes.append(helper.make_node("Sub", [wide[0], wide[2]], ["centered"]))
-        nodes.append(helper.make_node("MatMul", ["centered", wide[1]], list(node.output)))
+    if (node := model.graph.node[-1]).op_type in ("MatMulInteger", "ConvInteger"):
+        wide = [f"wide{k}" for k in range(len(node.input))]
+        nodes = [helper.make_node("Cast", [a], [b], to=1) for a, b in zip(node.input, wide)]
+        for k, zero in enumerate(wide[2:]):
+            nodes.append(helper.make_node("Sub", [wide[k], zero], [f"centered{k}"]))
+            wide[k] = f"centered{k}"
+        nodes.append(helper.make_node(node.op_type.removesuffix("Integer"), wide[:2], ["sums"]))
+        nodes[-1].attribute.extend(node.attribute)
+        nodes.append(helper.make_node("Cast", ["sums"], list(node.output), to=6))
         del model.graph.node[-1]
         model.graph.node.extend(nodes)
     return model.SerializeToString()

@@ -38,6 +38,13 @@ def every_schedule():
     halves = normal(70, 76)._replace(array=weights(70, 76).astype(np.float16))
     cases["MatMul-float16"] = Case("MatMul", halves, weights(76, 50).astype(np.float16))
     cases["Cast-from-float16"] = Case("Cast", halves, to=TensorProto.DOUBLE)
+    small = (weights(80, 50) / weights(80, 50).std() * 6).clip(-128, 127).astype(np.int8)
+    small[::9, ::7] = 127
+    levels = normal(70, 80)._replace(array=(weights(70, 80) * 1e4).astype(int).astype(np.uint8))
+    shifted = (small.astype(int) + 120).astype(np.uint8)
+    cases["MatMulInteger-small"] = Case(
+        "MatMulInteger", levels, shifted, np.uint8(3), np.uint8(120)
+    )
     model, feeds = CASES["Relu"](ODD).model(), dict(CASES["Relu"](ODD).feeds)
     for name, case in cases.items():
         model.graph.MergeFrom(compose.add_prefix_graph(case.model().graph, name))
@@ -90,6 +97,7 @@ def runs_here(name):
     ("name", "machine", "oldest"),
     [
         ("aarch64", "aarch64", "cortex-a53"),
+        ("neoverse-n1", "aarch64", "cortex-a76"),
         ("x86-64", "x86_64", "qemu64,-sse3"),
         ("x86-64-v2", "x86_64", "Nehalem"),
     ],
@@ -104,9 +112,9 @@ def test_an_artifact_runs_on_the_oldest_cpu_of_its_level(tmp_path, name, machine
 @pytest.mark.parametrize(
     ("name", "wanted", "unwanted"),
     [
-        ("x86-64-v4", ["zmm31", "vpmaddwd"], ["vpdpwssd"]),
-        ("cascadelake", ["zmm31", "vpdpwssd"], []),
-        ("alderlake", ["ymm15", "vpdpwssd"], ["zmm", "ymm16"]),
+        ("x86-64-v4", ["zmm31", "vpmaddwd", "vpmaddubsw"], ["vpdpwssd", "vpdpbusd"]),
+        ("cascadelake", ["zmm31", "vpdpbusd"], ["vpmaddubsw"]),
+        ("alderlake", ["ymm15", "vpdpbusd"], ["zmm", "ymm16"]),
     ],
 )
 def test_newer_cpus_get_their_instructions(tmp_path, name, wanted, unwanted):

@@ -160,7 +160,11 @@ class Host:
             h.code.call("kiln_free", h.context, h[x])
 
     def _kernel(self, h: HostFunction, node: Node) -> None:
-        h[node.result] = self._allocate(h, node.result, self.memory.outputs.get(node.result))
+        if (x := node.result) in self.memory.stacked:
+            loop, stack = self.memory.stacked[x]
+            h[x] = tirx.Add(h[stack], tirx.Mul(h.value(loop.attrs["counter"]), h.byte_size(x)))
+        else:
+            h[x] = self._allocate(h, x, self.memory.outputs.get(x))
         self._call_variant(h, node, self.steps.launches(node))
 
     def _call_variant(self, h: HostFunction, node: Node, launches: Sequence[Launch]) -> None:
@@ -241,14 +245,20 @@ class Host:
     def _loop(self, h: HostFunction, node: Node) -> None:
         (body,), counter = node.regions, sizes.as_symbol(node.attrs["counter"])
         carried = len(body.params)
-        stacks = list(zip(body.results[carried:], node.results[carried:]))
-        self._hand_over(
-            h, node, node.operands, [self._copy(h, x) for x in node.operands], body.params
-        )
+        initial = [
+            self._address(h, x) if param in self.memory.borrowed else self._copy(h, x)
+            for x, param in zip(node.operands, body.params)
+        ]
+        self._hand_over(h, node, node.operands, initial, body.params)
         h[counter] = _ZERO
-        for _, stack in stacks:
-            h[stack] = h.code.allocate("kiln_reserve", h.context, _ZERO, _ZERO, _ZERO)
-            h.set_symbols(stack.shape, node.defines, [_ZERO] * stack.rank)
+        stacks = []  # Those that grow.
+        for element, stack in zip(body.results[carried:], node.results[carried:]):
+            if self.memory.stacked.get(element) == (node, stack):
+                h[stack] = self._allocate(h, stack, None)
+            else:
+                h[stack] = h.code.allocate("kiln_reserve", h.context, _ZERO, _ZERO, _ZERO)
+                h.set_symbols(stack.shape, node.defines, [_ZERO] * stack.rank)
+                stacks.append((element, stack))
         running = h.code.stack_array("int64", 1)
 
         def decide(proceed: Tir) -> None:
@@ -267,7 +277,7 @@ class Host:
             h[counter] = tirx.Add(h[counter], tir.integer(1))
             decide(proceed)
         for param, result in zip(body.params, node.results):
-            h[result] = h[param]
+            h[result] = self._copy(h, param) if param in self.memory.borrowed else h[param]
         h.set_symbols([node.attrs["count"]], node.defines, [h[counter]])
 
     def _append(self, h: HostFunction, node: Node, element: Value, stack: Value) -> None:

@@ -8,13 +8,15 @@ from functools import cached_property
 from onnxkiln_passes.fuse import POINTWISE, extract, is_anchor
 from onnxkiln_passes.ir import primitives, sizes
 from onnxkiln_passes.ir.control import FUSED
-from onnxkiln_passes.ir.dtypes import U8
+from onnxkiln_passes.ir.dtypes import I16, U8
 from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, const
 from onnxkiln_passes.ir.graph import Block, Function, Node, Type, Value
 from onnxkiln_passes.ir.op import FormulaOp, compose
 from onnxkiln_passes.ir.sizes import Shape, Symbol
 from onnxkiln_passes.ir.term import substitute, walk
 from onnxkiln_passes.ir.text import print_function
+
+from .byte_sums import best_group
 
 
 def flat(buffer: Buffer, shape: Shape) -> Formula:
@@ -38,7 +40,9 @@ class Kernel:
         pairs = zip(self.body.params, self.arguments)
         self._series = {param: series for param, x in pairs if (series := _as_series(x))}
         flags = [self._series.get(param, param in self.constants) for param in self.body.params]
-        self.text = f"{flags}\n{print_function(Function(self.body))}"
+        self.byte_group = self._byte_group()
+        facts = flags if self.byte_group is None else (flags, self.byte_group)
+        self.text = f"{facts}\n{print_function(Function(self.body))}"
 
     @property
     def result(self) -> Value:
@@ -72,6 +76,16 @@ class Kernel:
                 value.data is not None and value.data.dtype != object
             )
         return isinstance(value.count, int) and all(map(self.is_constant, value.producer.operands))
+
+    def _byte_group(self) -> int | None:
+        """How an integer product is best summed, which depends on the values of its weights."""
+        for node in self.anchors:
+            a, b = node.operands[0], node.operands[-1]
+            if node.op in (primitives.matmul, primitives.conv) and a.dtype is I16 and b.count:
+                arrays = zip(self.inputs.values(), self.arguments)
+                known = {buffer: x.data.ravel() for buffer, x in arrays if x.data is not None}
+                return best_group(self.formulas[b], known) if self.is_constant(b) else None
+        return None
 
     def follow(self, anchor: Node, index: Shape, value: Expr, until: Value) -> tuple[Shape, Expr]:
         """Where an element of an anchor's result ends up in `until`, and what it has become."""

@@ -164,8 +164,23 @@ def lower(term: Apply, operands: Sequence[Tir], lanes: int, target: Target) -> T
         case "widen_pair":
             pairs = tirx.reinterpret(tir.typed("int8", 2 * lanes), *operands)
             return tirx.reinterpret(result, tirx.Cast(tir.typed("int16", 2 * lanes), pairs))
+        case "add_pairs":
+            return tirx.reinterpret(result, tirx.Add(*_split(operands, 16)))
         case "dot_pairs":
             return _dot_pairs(operands, lanes, target)
+        case "dot_bytes":
+            name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[
+                lanes
+            ]
+            sums = tir.intrinsic(
+                tir.typed("int16", 2 * lanes), f"llvm.x86.{name}", *_split(operands, 8)
+            )
+            return tirx.reinterpret(result, sums)
+        case "add_dot_bytes":
+            name = (
+                f"x86.avx512.vpdpbusd.{32 * lanes}" if target.triple == X86 else "aarch64.neon.sdot"
+            )
+            return tir.intrinsic(result, f"llvm.{name}", operands[0], *_split(operands[1:], 8))
     if name in _NODES and not (name == "rem" and source.is_float):
         return operator(name, source)(*operands)
     if name in _INTRINSICS:
@@ -186,8 +201,14 @@ def _as_signed(x: Tir, dtype: DType, signed: str) -> Tir:
     return tirx.reinterpret(signed, x)
 
 
+def _split(words: Sequence[Tir], bits: int) -> list[Tir]:
+    return [
+        tirx.reinterpret(tir.typed(f"int{bits}", 32 // bits * tir.lanes_of(x)), x) for x in words
+    ]
+
+
 def _dot_pairs(operands: Sequence[Tir], lanes: int, target: Target) -> Tir:
-    pairs = [tirx.reinterpret(tir.typed("int16", 2 * lanes), x) for x in operands]
+    pairs = _split(operands, 16)
     if target.triple == X86:  # Where the CPU has VNNI, LLVM joins this and the sum that follows.
         name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
         return tir.intrinsic(tir.typed("int32", lanes), f"llvm.x86.{name}", *pairs)

@@ -43,6 +43,7 @@ class Packed:
     source: Value
     arrange: Callable[..., Array]
     options: tuple[Hashable, ...]
+    ragged: bool = False  # Its length depends on the values.
 
     @cached_property
     def recipe(self) -> tuple[Block, list[Value], str]:
@@ -103,12 +104,13 @@ class Plan:
         self,
         source: Value,
         dtype: DType,
-        shape: Sequence[Size],
+        shape: Sequence[Size] | None,
         arrange: Callable[..., Array],
         *options: Hashable,
     ) -> Buffer:
-        buffer = Buffer(f"packed{len(self.packed)}", dtype, tuple(shape))
-        self.packed[buffer] = Packed(source, arrange, options)
+        """With no `shape`, it is one axis, as long as `arrange` makes it."""
+        buffer = Buffer(f"packed{len(self.packed)}", dtype, tuple(shape or [0]))
+        self.packed[buffer] = Packed(source, arrange, options, ragged=shape is None)
         return buffer
 
     def inputs(self) -> list[Value]:

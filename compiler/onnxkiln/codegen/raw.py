@@ -9,8 +9,12 @@ from onnxkiln_passes.ir.expr import Apply, Expr
 class Raw(Apply):
     """A function that maps straight to TIR, with none of its corner cases handled.
 
-    Beside the scalar table there are `multiply_add`, and two functions of an int32 that holds a
-    pair of int16: `dot_pairs`, and `widen_pair`, which makes one from a pair of int8.
+    Beside the scalar table there are `multiply_add`, and functions of an int32 that holds two
+    int16 or four bytes:
+
+    - `dot_pairs` and `add_pairs`, and `widen_pair`, which makes a pair from two int8;
+    - `dot_bytes`, which gives a pair of sums, and `add_dot_bytes`, which adds all four products
+      to its first operand. The left bytes are unsigned on x86, and the others signed.
     """
 
     def rebuild(self, *parts: object) -> Expr:

@@ -24,7 +24,7 @@ _LEVELS: dict[str, dict[str, tuple[str, ...]]] = {
     X86: {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "x86-64": ()},
     ARM: {"generic": ("neon",)},
 }
-_EXTRAS = {"x86-64-v4": ("avx512vnni",), "x86-64-v3": ("avxvnni",)}
+_EXTRAS = {"x86-64-v4": ("avx512vnni",), "x86-64-v3": ("avxvnni",), "generic": ("dotprod",)}
 _ALIASES = {"aarch64": "generic", "arm64": "generic", "x86_64": "x86-64"}
 
 
@@ -42,6 +42,11 @@ class Target:
     @property
     def registers(self) -> int:
         return 32 if self.triple == ARM or "avx512f" in self.features else 16
+
+    @property
+    def sums_bytes(self) -> bool:
+        """Whether one instruction adds four products of bytes to a 32-bit sum."""
+        return not {"avx512vnni", "avxvnni", "dotprod"}.isdisjoint(self.features)
 
     def lanes(self, itemsize: int = 4) -> int:
         return self.vector_bytes // max(itemsize, 4)

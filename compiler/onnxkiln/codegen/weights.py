@@ -52,6 +52,8 @@ class Weights:
             whole = evaluate(formulas.get(result) or literal(result), arrays)
             return packed.arrange(whole, *packed.options)
 
+        if packed.ragged and key not in self._offsets:
+            return self.array(key, make())
         return self._add(key, static([byte_size(buffer)])[0], make)
 
     def chunks(self) -> Iterator[Array | bytes]:

@@ -16,12 +16,14 @@ from .movement import repeats_only_ones
 
 # Constants up to this size, such as the ones that a group norm scales by, are tested for repeats.
 _TESTED_ELEMENTS = 64
+_TESTED_INTEGERS = 1 << 18  # Quantisers write a zero point for each channel, even if all are zero.
 
 
 def _is_uniform(data: Array) -> bool:
     if data.size == 1 or not any(data.strides):
         return data.size > 0
-    small = data.dtype != object and 0 < data.size <= _TESTED_ELEMENTS
+    most = _TESTED_INTEGERS if data.dtype.kind in "iu" else _TESTED_ELEMENTS
+    small = data.dtype != object and 0 < data.size <= most
     return small and data.tobytes() == data.flat[:1].tobytes() * data.size
 
 

@@ -10,6 +10,7 @@ from ..target import Target
 from .attention import attention
 from .depthwise import depthwise
 from .expand_depthwise import expand_depthwise
+from .gated import gated
 from .gemm import conv, matmul
 from .irregular import irregular
 from .loops import loops
@@ -22,6 +23,7 @@ SCHEDULES: tuple[Callable[[Plan], bool], ...] = (
     trees,
     attention,
     expand_depthwise,
+    gated,
     matmul,
     depthwise,
     winograd,

@@ -15,9 +15,9 @@ from ..emitter import Emitter
 from ..lanes import cost, guess, lane_of, lanes_in
 from ..plan import Plan, Stage
 from ..raw import multiply_add
-from .gemm import has_dense_rows, has_light_epilogue
 from .loops import materialize
-from .products import sole_anchor
+from .multiplier import has_light_epilogue
+from .products import has_dense_rows, sole_anchor
 
 _LONGEST_UNROLLED = 15
 _LONGEST_STRIP = 8
@@ -28,7 +28,12 @@ def depthwise(plan: Plan) -> bool:
     node = sole_anchor(plan, primitives.conv)
     if not node or not is_depthwise(node):
         return False
-    x, strips = _cheap_to_reread(plan, plan.kernel.operands(node)[0]), Strips(plan, node)
+    add_depthwise(plan, node, _cheap_to_reread(plan, plan.kernel.operands(node)[0]))
+    return True
+
+
+def add_depthwise(plan: Plan, node: Node, x: Formula) -> None:
+    strips = Strips(plan, node)
     *lead, _, channels = node.result.shape
     extents = (*lead, strips.count)
 
@@ -37,7 +42,6 @@ def depthwise(plan: Plan) -> bool:
         strips.emit(e, tuple(row), strip, (0, channels), x.__getitem__)
 
     plan.stages.append(Stage(sizes.product(extents), strips.cycles, body, flops=strips.flops))
-    return True
 
 
 def _cheap_to_reread(plan: Plan, source: Formula) -> Formula:

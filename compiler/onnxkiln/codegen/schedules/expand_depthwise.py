@@ -10,9 +10,11 @@ from onnxkiln_passes.ir.expr import Expr, Load
 from onnxkiln_passes.ir.sizes import Size
 
 from ..emitter import Emitter
+from ..kernel import flat
 from ..plan import THREADS, Plan, Stage, scratch
-from .depthwise import Strips
-from .gemm import Multiplier, has_light_epilogue
+from .blocks import Blocks
+from .depthwise import Strips, add_depthwise
+from .multiplier import Multiplier, has_light_epilogue
 from .products import conv_product
 
 
@@ -22,12 +24,20 @@ def expand_depthwise(plan: Plan) -> bool:
         return False
     expand, spread = kernel.anchors
     between = spread.operands[0]
-    product = conv_product(plan, expand).with_addressable_left(plan)
+    product = conv_product(plan, expand)
+    if not plan.knob("fuse", True, (False, True)):
+        whole = plan.temporary(between.dtype, between.count)
+        Blocks(plan, product, between).store(whole)
+        add_depthwise(plan, spread, flat(whole, between.shape))
+        return True
+    product = product.with_addressable_left(plan)
     multiplier = Multiplier(plan, product, inline=has_light_epilogue(kernel, expand, between))
     strips, tile = Strips(plan, spread), product.tile
     images, height, width, channels = between.shape
     stride, (before, _) = spread.attrs["strides"][0], spread.attrs["pads"][0]
     reach = (spread.operands[1].shape[0] - 1) * spread.attrs["dilations"][0] + 1
+
+    fetches_rows = plan.knob("fetch_rows", True, (False, True))
 
     # Rows at the edge of a band are computed twice, so bands are as tall as the cache allows.
     budget = plan.target.cache_bytes // plan.knob("band_share", 4, (2, 4, 8, 16))
@@ -59,7 +69,19 @@ def expand_depthwise(plan: Plan) -> bool:
             return band_map[pixel, within], kernel.follow(expand, index, total, between)[1]
 
         left = multiplier.left_in_place(e, (0,), first_pixel)
-        multiplier.emit(e, (0,), panel, rows * width, rows * width, left, keep)
+
+        def start_row(pixel: Size) -> None:
+            """Another core may have read the memory that the result takes, and must give it up."""
+            if fetches_rows:
+                strides = spread.attrs["strides"][0] * spread.attrs["strides"][1]
+                place = (image * outputs + first) * spread.result.shape[2] + e.index(
+                    pixel // strides
+                )
+                for j in tile.lines():
+                    address = place * channels + panel * tile.width + j
+                    e.prefetch(kernel.output, address, near=True, write=True)
+
+        multiplier.emit(e, (0,), panel, rows * width, rows * width, left, keep, start_row)
 
         def spread_channels(start: Size, count: Size) -> None:
             with e.loop(end - first) as row, e.loop(strips.count) as strip:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +15,6 @@ from onnxkiln_passes.ir.dtypes import I8, I16, I32, U8, Array
 from onnxkiln_passes.ir.expr import (
     Apply,
     Buffer,
-    Const,
     Expr,
     Formula,
     Load,
@@ -23,15 +25,18 @@ from onnxkiln_passes.ir.expr import (
     grid,
     when,
 )
-from onnxkiln_passes.ir.graph import Node
+from onnxkiln_passes.ir.graph import Node, Value
 from onnxkiln_passes.ir.sizes import Counter, Shape, Size
 from onnxkiln_passes.ir.term import replace, substitute, walk
 
+from ..byte_sums import excess, fitting
+from ..emitter import Emitter
 from ..lanes import cost, guess, loads_in
 from ..plan import Plan, byte_size
 from ..raw import raw
+from .integers import Bytes, span
 from .loops import fill
-from .tile import Tile
+from .tile import Operands, Step, Tile
 
 
 @dataclass(frozen=True)
@@ -51,15 +56,13 @@ class Panels:
     element: Callable[[Size, Shape, Size], Expr]  # By panel, step and column within the panel.
     stream: Buffer  # The largest buffer behind it, whose first axis counts panels.
     costly: bool = False  # Worth decoding once for many rows.
+    # Completes a tile's operands for a panel.
+    complete: Callable[[Emitter, Size, Operands], Operands] = lambda _, __, operands: operands
 
 
-def paired(depth: Shape) -> Shape:
-    return (*depth[:-1], sizes.ceil_divide(depth[-1], 2))
-
-
-def panels(plan: Plan, node: Node, layout: Layout, tile: Tile) -> Panels:
+def panels(plan: Plan, node: Node, layout: Layout, tile: Tile, bytes_: Bytes | None) -> Panels:
     source, formula = node.operands[1], plan.kernel.operands(node)[1]
-    depth = paired(layout.depth) if tile.pairs else layout.depth
+    depth = tile.in_steps(layout.depth)
     count = (
         sizes.product(layout.batch) * layout.groups * sizes.ceil_divide(layout.columns, tile.width)
     )
@@ -67,10 +70,8 @@ def panels(plan: Plan, node: Node, layout: Layout, tile: Tile) -> Panels:
     narrow = False
     if plan.kernel.is_constant(source):
         plan.replaced.add((node, 1))
-        if not tile.pairs and (decoded := _decoded(plan, formula, layout, tile)):
+        if tile.run == 1 and (decoded := _decoded(plan, formula, layout, tile)):
             return decoded
-        narrow = tile.pairs and _is_int8(formula.element(grid(formula.shape)))
-        storage = (I8 if narrow else I16) if tile.pairs else formula.dtype
         view = (
             sizes.product(layout.batch),
             sizes.product(layout.depth[:-1]),
@@ -78,7 +79,12 @@ def panels(plan: Plan, node: Node, layout: Layout, tile: Tile) -> Panels:
             layout.groups,
             layout.columns,
         )
-        options = (view, tile.width, 1 + tile.pairs, storage.storage.str)
+        if bytes_:
+            return _of_bytes(plan, source, shape, depth, bytes_, (view, tile.width, tile.group))
+        if tile.run == 2:
+            low, high = span(formula.element(grid(formula.shape)))
+            narrow = low >= -128 and high <= 127
+        options = (view, tile.width, tile.run, (I8 if narrow else formula.dtype).storage.str)
         buffer = plan.pack(source, I16 if narrow else tile.dtype, shape, arrange_panels, *options)
     else:
         buffer = _copied(plan, formula, layout, tile, shape)
@@ -100,36 +106,57 @@ def arrange_panels(array: Array, view: tuple[int, ...], width: int, run: int, dt
     return np.ascontiguousarray(split.transpose(0, 4, 5, 1, 2, 6, 3), dtype)
 
 
-def _span(value: Expr) -> tuple[float, float]:
-    """Bounds on an integer, from the types that it is made of."""
-    low, high = limits = value.dtype.limits
-    match value:
-        case Const():
-            low = high = value.array.item()
-        case When(_, inside, outside):
-            low, high = (
-                pick(*ends) for pick, ends in zip((min, max), zip(_span(inside), _span(outside)))
-            )
-        case Apply("cast", _, (source,)):
-            low, high = _span(source)
-        case Apply("sub", _, (a, b)):
-            low, high = (x - y for x, y in zip(_span(a), reversed(_span(b))))
-    return (low, high) if limits[0] <= low <= high <= limits[1] else limits
+def _of_bytes(
+    plan: Plan, source: Value, shape: Shape, depth: Shape, bytes_: Bytes, options: tuple[Any, ...]
+) -> Panels:
+    """`rest` holds each column's sum, where each panel's further steps start, and those steps."""
+    count, _, width = shape
+    main = plan.pack(source, I32, shape, arrange_bytes, *options)
+    rest = plan.pack(source, I32, None, arrange_excess, *options)
+
+    def complete(e: Emitter, panel: Size, operands: Operands) -> Operands:
+        first, end = (e.read_index(rest[count * width + panel + k]) for k in (0, 1))
+
+        def further() -> Iterator[Step]:
+            with e.loop(end - first) as n:
+                at = count * (width + 1) + 1 + (first + n) * (width + 1)
+                k = sizes.unravel(e.read_index(rest[at], sizes.product(depth)), depth)
+                yield k, lambda column: rest[at + 1 + column]
+
+        def start(column: Size) -> Expr:
+            return rest[panel * width + column] * -bytes_.offset.astype(I32)
+
+        return dataclasses.replace(operands, start=start, further=further)
+
+    return Panels(
+        lambda panel, k, column: main[panel, sizes.ravel(k, depth), column], main, complete=complete
+    )
 
 
-def magnitude(value: Expr) -> float:
-    return max(map(abs, _span(value)))
+def _byte_steps(array: Array, view: tuple[int, ...], width: int) -> Array:
+    """`[panels, steps, 4 * width]`."""
+    arranged = arrange_panels(array, view, width, 4, "i2")
+    return arranged.reshape(math.prod(arranged.shape[:3]), -1, 4 * width)
 
 
-def _is_int8(value: Expr) -> bool:
-    low, high = _span(value)
-    return low >= -128 and high <= 127
+def arrange_bytes(array: Array, view: tuple[int, ...], width: int, group: int) -> Array:
+    return fitting(_byte_steps(array, view, width).reshape(-1, 4 * width), group).astype(np.int8)
+
+
+def arrange_excess(array: Array, view: tuple[int, ...], width: int, group: int) -> Array:
+    steps = _byte_steps(array, view, width)
+    count, depth, _ = steps.shape
+    numbers, weights = excess(steps.reshape(-1, 4 * width), group)
+    sums = steps.sum(1, np.int32).reshape(-1, 4).sum(1)
+    starts = np.searchsorted(numbers, depth * np.arange(count + 1))
+    further = np.column_stack([numbers % depth, weights.astype(np.int8).view(np.int32)])
+    return np.concatenate([sums, starts, further.ravel()]).astype(np.int32)
 
 
 def _copied(plan: Plan, formula: Formula, layout: Layout, tile: Tile, shape: Shape) -> Buffer:
     """Adds a stage that packs an operand which only a run knows."""
-    run, across = 1 + tile.pairs, sizes.ceil_divide(layout.columns, tile.width)
-    depth = paired(layout.depth) if tile.pairs else layout.depth
+    run, across = tile.run, sizes.ceil_divide(layout.columns, tile.width)
+    depth = tile.in_steps(layout.depth)
     split = (*layout.batch, layout.groups, across, *depth, tile.width, run)
 
     def element(index: Shape) -> Expr:

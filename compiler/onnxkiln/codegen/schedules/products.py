@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from onnxkiln_passes.ir import primitives, sizes
@@ -14,10 +14,11 @@ from onnxkiln_passes.ir.sizes import Shape, Size
 from onnxkiln_passes.ir.term import walk
 
 from ..kernel import flat
-from ..lanes import counters_in
+from ..lanes import counters_in, is_dense, loads_in
 from ..plan import Plan
+from .integers import as_bytes
 from .loops import fill, materialize
-from .panels import Layout, Panels, paired, panels
+from .panels import Layout, Panels, panels
 from .tile import Tile
 
 
@@ -28,7 +29,7 @@ class Product:
     tile: Tile
     batch: Shape
     rows: Shape
-    depth: Shape  # In steps of the tile, which for integers are pairs.
+    depth: Shape  # In steps of the tile, which for integers take several elements.
     columns: Size
     left: Formula
     window: Callable[[Shape, Shape, Shape], Shape]  # The index in `left`, by batch, row and step.
@@ -42,7 +43,7 @@ class Product:
         return sizes.ceil_divide(self.columns, self.tile.width)
 
     def with_addressable_left(self, plan: Plan) -> Product:
-        return dataclasses.replace(self, left=addressable(plan, self.left, pairs=self.tile.pairs))
+        return dataclasses.replace(self, left=addressable(plan, self.left, self.tile.run))
 
 
 def sole_anchor(plan: Plan, op: object) -> Node | None:
@@ -51,13 +52,12 @@ def sole_anchor(plan: Plan, op: object) -> Node | None:
     return anchors[0] if fits and all(0 not in x.shape for x in anchors[0].operands) else None
 
 
-def _tile_and_depth(
-    plan: Plan, node: Node, columns: Size, depth: Sequence[Size]
-) -> tuple[Tile, Shape]:
-    tile = Tile.choose(
-        plan, node.result.dtype, columns, sizes.product(depth), pairs=node.operands[0].dtype is I16
-    )
-    return tile, paired(tuple(depth)) if tile.pairs else tuple(depth)
+def _sides(plan: Plan, node: Node, left: Formula, layout: Layout) -> tuple[Tile, Formula, Panels]:
+    bytes_ = as_bytes(plan, node)
+    run, group = (4, bytes_.group) if bytes_ else (2 if left.dtype is I16 else 1, 0)
+    depth = sizes.product(layout.depth)
+    tile = Tile.choose(plan, node.result.dtype, layout.columns, depth, run=run, group=group)
+    return tile, bytes_.of(left) if bytes_ else left, panels(plan, node, layout, tile, bytes_)
 
 
 def matmul_product(plan: Plan, node: Node) -> Product:
@@ -65,7 +65,7 @@ def matmul_product(plan: Plan, node: Node) -> Product:
     (a, b), (*outer, columns) = plan.kernel.operands(node), node.result.shape
     b_batch = (1,) * (len(outer) + 1 - b.rank) + b.shape[:-2]
     split = max((axis + 1 for axis, size in enumerate(b_batch) if size != 1), default=0)
-    tile, depth = _tile_and_depth(plan, node, columns, a.shape[-1:])
+    tile, left, right = _sides(plan, node, a, Layout(b.shape[:-2], b.shape[-2:-1], 1, columns))
 
     def matrix(batch: Shape) -> Size:
         return sizes.ravel([0 if n == 1 else i for i, n in zip(batch, b_batch)], b_batch[:split])
@@ -74,12 +74,12 @@ def matmul_product(plan: Plan, node: Node) -> Product:
         tile=tile,
         batch=tuple(outer[:split]),
         rows=tuple(outer[split:]),
-        depth=depth,
+        depth=tile.in_steps(a.shape[-1:]),
         columns=columns,
-        left=a,
+        left=left,
         window=lambda batch, row, k: (*batch, *row, *k),
         overlaps=False,
-        right=panels(plan, node, Layout(b.shape[:-2], b.shape[-2:-1], 1, columns), tile),
+        right=right,
         matrix=matrix,
         index=lambda batch, row, column: (*batch, *row, column),
     )
@@ -92,8 +92,8 @@ def conv_product(plan: Plan, node: Node) -> Product:
         node.attrs["strides"],
     )
     channels, columns = w.shape[-2], w.shape[-1] // groups
-    tile, depth = _tile_and_depth(plan, node, columns, w.shape[:-1])
     padded = primitives.padded(x, const(0, x.dtype), ((0, 0), *node.attrs["pads"], (0, 0)))
+    tile, left, right = _sides(plan, node, padded, Layout((), w.shape[:-1], groups, columns))
 
     def window(batch: Shape, row: Shape, k: Shape) -> Shape:
         places = zip(row[1:], strides, k, node.attrs["dilations"])
@@ -103,18 +103,25 @@ def conv_product(plan: Plan, node: Node) -> Product:
         tile=tile,
         batch=(groups,),
         rows=node.result.shape[:-1],
-        depth=depth,
+        depth=tile.in_steps(w.shape[:-1]),
         columns=columns,
         left=Formula(
-            x.dtype,
-            (*padded.shape[:-1], groups, channels),
-            lambda i: padded[(*i[:-2], i[-2] * channels + i[-1])],
+            left.dtype,
+            (*left.shape[:-1], groups, channels),
+            lambda i: left[(*i[:-2], i[-2] * channels + i[-1])],
         ),
         window=window,
         overlaps=not all(map(sizes.at_most, w.shape, strides)),
-        right=panels(plan, node, Layout((), w.shape[:-1], groups, columns), tile),
+        right=right,
         matrix=lambda batch: batch[0],
         index=lambda batch, row, column: (*row, batch[0] * columns + column),
+    )
+
+
+def has_dense_rows(source: Formula) -> bool:
+    index = grid(source.shape)
+    return all(
+        is_dense(x, c) for x in loads_in(source.element(index)) for c in counters_in(index[-1:])
     )
 
 
@@ -127,13 +134,13 @@ def is_addressable(source: Formula) -> bool:
     return all(sizes.stride_of(element.address, c) is not None for c in counters_in(index[-1:]))
 
 
-def addressable(plan: Plan, source: Formula, *, pairs: bool = False) -> Formula:
-    """`source`, copied by an earlier stage if need be. With `pairs`, two int16 to an element."""
-    if not pairs:
+def addressable(plan: Plan, source: Formula, run: int = 1) -> Formula:
+    """`source`, copied by an earlier stage if need be. An int32 holds each `run` of elements."""
+    if run == 1:
         return source if is_addressable(source) else materialize(plan, source)
-    pads = (*[(0, 0)] * (source.rank - 1), (0, source.shape[-1] % 2))
-    even = primitives.padded(source, const(0, I16), pads)
-    buffer = plan.temporary(I16, sizes.product(even.shape))
+    pads = (*[(0, 0)] * (source.rank - 1), (0, -source.shape[-1] % run))
+    even = primitives.padded(source, const(0, source.dtype), pads)
+    buffer = plan.temporary(source.dtype, sizes.product(even.shape))
     fill(plan, buffer, even)
-    shape = paired(source.shape)
+    shape = (*source.shape[:-1], sizes.ceil_divide(source.shape[-1], run))
     return flat(plan.alias(buffer, I32, sizes.product(shape)), shape)

@@ -73,13 +73,13 @@ class Split:
         return Share(tuple(batch), first, rows, start, e.index(stop - start))
 
 
-def next_panel(
+def prefetcher(
     e: Emitter, stream: Buffer, panel: Size, rows: Size, depth: Size, tile: Tile
 ) -> Callable[[Size, Size], None]:
-    """Spreads the reading of the next panel over all the tiles that use this one."""
+    """Spreads the reading of `panel` over all the tiles that use the one before it."""
     length = sizes.product(stream.shape[1:])
     pace = e.index(sizes.ceil_divide(length, depth * sizes.ceil_divide(rows, tile.rows)))
-    start = (panel + 1) * length
+    start = panel * length
 
     def prefetch(number: Size, step: Size) -> None:
         e.prefetch(stream, start + (number * depth + step) * pace)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 from operator import add
 
@@ -22,7 +22,10 @@ from ..raw import multiply_add, raw
 _IN_FLIGHT = 8  # Independent sums that keep the multipliers busy: their latency times their number.
 _UNROLLED_DEPTH = 9
 _SHORT_DEPTH = 32
+_LINE = 64
+_ONES = 0x0001_0001
 
+Step = tuple[Shape, Callable[[Size], Expr]]
 Rows = Sequence[tuple[Size, Callable[[Size], Expr]]]  # Each row's number, and its sums by column.
 
 
@@ -35,6 +38,9 @@ class Operands:
     right: Callable[[Shape, Size], Expr]
     # Called every few steps with the tile's number and the step, to start reading later data.
     prefetch: Callable[[Size, Size], None] | None = None
+    start: Callable[[Size], Expr] | None = None  # Where a column's sums begin, if not at zero.
+    # Opens a loop over further steps, and in it yields each with its right operand, by column.
+    further: Callable[[], Iterator[Step]] | None = None
 
 
 @dataclass(frozen=True)
@@ -44,18 +50,20 @@ class Tile:
     vectors: int
     lanes: int
     unroll: int = 4
-    pairs: bool = False  # Each element of the operands is two int16.
+    run: int = 1  # A step takes this many elements of each operand: two int16, or four bytes.
+    group: int = 0  # As that of `Bytes`.
     together: int = 1  # Rows that go through a long epilogue in step.
 
     @staticmethod
     def choose(
-        plan: Plan, dtype: DType, columns: Size, depth: Size, *, pairs: bool = False
+        plan: Plan, dtype: DType, columns: Size, depth: Size, *, run: int = 1, group: int = 0
     ) -> Tile:
         """The tile that fills the registers and wastes the fewest columns."""
         lanes, registers = plan.target.lanes(dtype.itemsize), plan.target.registers
 
         def rows(vectors: int) -> int:
-            return min((registers - 1 - pairs - vectors) // vectors, 12 if registers > 16 else 8)
+            free = registers - 1 - (run == 2 or group > 0) - 2 * (group == 1) - vectors
+            return min(free // vectors // (1 + (group > 1)), 12 if registers > 16 else 8)
 
         def price(vectors: int) -> float:
             loads_a_product = (rows(vectors) + vectors) / (rows(vectors) * vectors)
@@ -66,7 +74,7 @@ class Tile:
         choices = (2, 3, 1) if registers == 16 else (4, 3, 2, 1)
         vectors = plan.knob("tile_vectors", min(choices, key=price), choices)
         # Over a short depth, a smaller tile's stores overlap better with the next one's sums.
-        short = registers == 16 and vectors == 2 and sizes.at_most(depth, _SHORT_DEPTH)
+        short = (registers, vectors, group) == (16, 2, 0) and sizes.at_most(depth, _SHORT_DEPTH)
         heights = range(max(1, rows(vectors) - 2), rows(vectors) + 1)
         height = plan.knob("tile_rows", heights[0 if short else -1], heights)
         return Tile(
@@ -74,8 +82,9 @@ class Tile:
             height,
             vectors,
             lanes,
-            plan.knob("unroll", 1 if pairs else 4, (1, 2, 4, 8)),
-            pairs,
+            group or plan.knob("unroll", 4 if run == 1 else 1, (1, 2, 4, 8)),
+            run,
+            group,
             plan.knob("epilogue_rows", 2 if vectors < 4 else 1, (1, 2, 3, 6)),
         )
 
@@ -86,6 +95,10 @@ class Tile:
     def columns(self) -> list[Size]:
         return [j * self.lanes + lanes_in(self.lanes) for j in range(self.vectors)]
 
+    def lines(self) -> range:
+        """A column in each cache line of a row."""
+        return range(0, self.width, _LINE // self.dtype.itemsize)
+
     def cycles(self, rows: Size, depth: Size, columns: Size) -> Size:
         """With few rows, reading the right operand takes longer than multiplying."""
         return sizes.maximum(rows, 4) * depth * sizes.ceil_divide(columns, 2 * self.lanes)
@@ -94,12 +107,12 @@ class Tile:
         """Where along its depth the left operand holds a vector of steps."""
         lane = lane_of(steps)
         first, width = (steps - lane.size, lane.width) if lane else (steps, 1)
-        return 2 * first + lanes_in(2 * width) if self.pairs else steps
+        return self.run * first + lanes_in(self.run * width)
 
     def joined(self, e: Emitter, value: Expr, elements: Size) -> Expr:
         """The value at such `elements`, with one lane for each step."""
         lane = lane_of(elements)
-        return e.reinterpret(value, lane.width, self.dtype) if lane and self.pairs else value
+        return e.reinterpret(value, lane.width, self.dtype) if lane and self.run > 1 else value
 
     def each_column(
         self,
@@ -219,21 +232,35 @@ class Tile:
     ) -> list[list[Expr]]:
         e.free_vector_registers()
         lefts = [operands.left(first + i) for i in range(height)]
-        chains = min(self.unroll, max(1, _IN_FLIGHT // (height * self.vectors)))
-        sums = e.local(self.dtype, chains, height, self.width)
-        cells = list(product(range(height), self.columns()))
-        for chain, (i, column) in product(range(chains), cells):
-            e.store(sums[chain, i, column], const(0, self.dtype))
+        chains = (
+            1 if self.group else min(self.unroll, max(1, _IN_FLIGHT // (height * self.vectors)))
+        )
+        sums, halves = (e.local(self.dtype, n, height, self.width) for n in (chains, 1))
+        for chain, i, column in product(range(chains), range(height), self.columns()):
+            start = operands.start(column) if operands.start and not chain else const(0, self.dtype)
+            e.store(sums[chain, i, column], start)
+
+        def step(k: Shape, right: Callable[[Size], Expr], n: int, group: int) -> None:
+            rights = [e.let(right(column)) for column in self.columns()]
+            for i in range(height):
+                a = e.let(lefts[i](k))
+                for column, b in zip(self.columns(), rights):
+                    total, half = sums[n % chains, i, column], halves[0, i, column]
+                    if not group:
+                        e.store(total, self._multiply_add(a, b, total))
+                        continue
+                    pair = raw("dot_bytes", a, b)
+                    e.store(half, raw("add_pairs", half, pair) if n % group else pair)
+                    if (n + 1) % group == 0:
+                        e.store(total, total + raw("dot_pairs", half, const(_ONES, self.dtype)))
+
         for steps in self.steps(e, operands.depth):
             for n, k in enumerate(steps):
                 if operands.prefetch and n % 2 == 0 and height > 1:
                     operands.prefetch(number, sizes.ravel(k, operands.depth))
-                rights = [e.let(operands.right(k, column)) for column in self.columns()]
-                for i in range(height):
-                    left = e.let(lefts[i](k))
-                    for column, right in zip(self.columns(), rights):
-                        cell = sums[n % chains, i, column]
-                        e.store(cell, self._multiply_add(left, right, cell))
+                step(k, partial(operands.right, k), n, self.group)
+        for k, right in operands.further() if operands.further else ():
+            step(k, right, 0, min(self.group, 1))
         return [
             [
                 reduce(add, (sums[chain, i, column] for chain in range(chains)))
@@ -243,11 +270,15 @@ class Tile:
         ]
 
     def _multiply_add(self, left: Expr, right: Expr, total: Expr) -> Expr:
-        return (
-            total + raw("dot_pairs", left, right)
-            if self.pairs
-            else multiply_add(left, right, total)
-        )
+        if self.run == 4:
+            return raw("add_dot_bytes", total, left, right)
+        if self.run == 2:
+            return total + raw("dot_pairs", left, right)
+        return multiply_add(left, right, total)
+
+    def in_steps(self, shape: Shape) -> Shape:
+        """A shape whose last axis is summed."""
+        return (*shape[:-1], sizes.ceil_divide(shape[-1], self.run))
 
     def steps(self, e: Emitter, depth: Shape) -> Iterator[list[Shape]]:
         """Opens loops over `depth`, and in each yields the indices to unroll."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from onnxkiln_passes.ir import control, ops, sizes
+from onnxkiln_passes.ir import control, ops, primitives, sizes
 from onnxkiln_passes.ir.dtypes import I64
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
@@ -158,26 +158,32 @@ class _Layer:
             for k, way in enumerate(ways)
         ]
 
-        def step(time: Size, *before: Value) -> control.Iteration:
+        def apart(joined: Value) -> list[Value]:
+            return [self.gate(joined, k) for k in range(len(states))]
+
+        def step(time: Size, joined: Value) -> control.Iteration:
+            """The states lie side by side, so that one kernel makes them all."""
+            before = apart(joined)
             after = cell(ops.concat([ops.narrow(x, 0, time, 1) for x in projected], 0), *before)
-            hidden = after[0]
             if lengths is not None:
                 live = ops.from_size(time) < lengths
                 after = [ops.where(live, new, old) for new, old in zip(after, before)]
-                hidden = ops.where(live, hidden, 0)
-            return control.Iteration(after, [hidden] * keep)
+            joined = ops.concat(after, -1)
+            return control.Iteration([joined], [joined] * keep)
 
         if steps == 1:
-            only = step(0, *states)
+            only = step(0, ops.concat(states, -1))
             results = [*only.carried, *(ops.unsqueeze(y, [0]) for y in only.stacked)]
         else:
-            results = list(control.loop(steps, states, step))
-        last = [
-            y if lengths is None else ops.where(lengths > 0, y, 0) for y in results[: len(states)]
-        ]
+            results = list(control.loop(steps, [ops.concat(states, -1)], step))
+        last = [y if lengths is None else ops.where(lengths > 0, y, 0) for y in apart(results[0])]
         if keep:
+            history = apart(results[-1])[0]
+            if lengths is not None:
+                live = primitives.iota(shape=(steps, 1, 1, 1), axis=0) < lengths
+                history = ops.where(live, history, 0)
             parts = [
-                self._ordered(element(ops.move_axis(results[-1], 1, 0), k), way)
+                self._ordered(element(ops.move_axis(history, 1, 0), k), way)
                 for k, way in enumerate(ways)
             ]
             last.append(ops.concat([ops.unsqueeze(part, [1]) for part in parts], 1))

@@ -11,7 +11,7 @@ from onnxkiln_passes.ir.expr import grid
 from onnxkiln_passes.ir.graph import Node
 
 from ...plan import Plan
-from ..panels import magnitude
+from ..integers import magnitude
 from ..products import sole_anchor
 from .choice import choose_axes
 from .patches import Patches

@@ -16,6 +16,7 @@ from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Size
 
 from ...plan import Plan
+from ..integers import as_bytes
 from .toom_cook import POINT_COUNTS, ToomCook
 
 _MOST_POINTS = 36  # Larger patches lose too much accuracy.
@@ -99,6 +100,8 @@ def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
     direct = product_cycles(
         images * math.prod(extents), math.prod(lengths) * channels, 1 if exact else 4
     )
+    if bytes_ := as_bytes(plan, node):
+        direct *= bytes_.time
     if exact:  # Only the smallest patch needs no fractions but halves.
         fitting = [axes for axes in fitting if all((a.points, a.pieces) == (4, 1) for a in axes)]
     ranked = {_label(a): a for a in sorted(fitting, key=cycles)[:4] if cycles(a) < 1.5 * direct}

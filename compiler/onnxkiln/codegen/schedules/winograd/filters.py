@@ -19,7 +19,7 @@ from ...emitter import Emitter
 from ...lanes import guess
 from ...plan import Plan, scratch
 from ..panels import arrange_panels
-from ..split import next_panel
+from ..split import prefetcher
 from ..tile import Operands, Rows, Tile
 from .choice import Axis
 
@@ -33,7 +33,7 @@ class Filters:
         self.plan, self.tile = plan, tile
         *_, channels, columns = static(node.operands[1].shape)
         self.points = math.prod(axis.points for axis in axes)
-        self.depth = channels * math.prod(axis.pieces for axis in axes) // (1 + tile.pairs)
+        self.depth = channels * math.prod(axis.pieces for axis in axes) // tile.run
         self.across = guess(sizes.ceil_divide(columns, tile.width))
         self.bytes = 4 * self.across * self.points * self.depth * tile.width
         self.block = tile.rows * plan.knob(
@@ -73,7 +73,9 @@ class Filters:
                 (self.depth,),
                 lambda i: lambda k: self.patch(point, i, k[0]),
                 lambda k, column: self.transformed[number, k[0], column],
-                next_panel(e, self.transformed, number, rows, self.depth, tile) if far else None,
+                prefetcher(e, self.transformed, number + 1, rows, self.depth, tile)
+                if far
+                else None,
             )
 
             def store(some: Rows) -> None:

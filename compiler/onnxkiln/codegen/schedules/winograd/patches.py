@@ -18,8 +18,8 @@ from onnxkiln_passes.ir.sizes import Shape, Size
 from ...emitter import Emitter
 from ...lanes import cost, guess, lane_of, lanes_in
 from ...plan import Plan, Stage
-from ..gemm import has_dense_rows
 from ..loops import materialize
+from ..products import has_dense_rows
 from ..split import Split
 from ..tile import Tile
 from .choice import Axis
@@ -43,12 +43,13 @@ class Patches:
         self.plan, self.node, self.axes = plan, node, axes
         batch, *self.space, self.columns = node.result.shape
         dtype = node.result.dtype
+        self.exact = dtype is not F32
         depth = node.operands[1].shape[-2] * math.prod(axis.pieces for axis in axes)
-        self.tile = Tile.choose(plan, dtype, self.columns, depth, pairs=dtype is not F32)
+        self.tile = Tile.choose(plan, dtype, self.columns, depth, run=1 + self.exact)
         self.grid = (batch, *(axis.patches(size) for axis, size in zip(self.axes, self.space)))
         self.filters = Filters(plan, node, self.axes, self.tile)
         self.input = self._input()
-        if self.tile.pairs:  # Otherwise the filters as given are kept too, for `_redo`.
+        if self.exact:  # Otherwise the filters as given are kept too, for `_redo`.
             plan.replaced.add((node, 1))
 
     def _input(self) -> _Input:
@@ -92,13 +93,7 @@ class Patches:
                     self._finish(e, row, self._corner(e, first + row), panel)
 
         cycles = self.filters.points * tile.cycles(count, self.filters.depth + 8, self.columns)
-        flops = (
-            (4 if tile.pairs else 2)
-            * self.filters.points
-            * count
-            * self.filters.depth
-            * self.columns
-        )
+        flops = 2 * tile.run * self.filters.points * count * self.filters.depth * self.columns
         self.plan.stages.append(
             Stage(split.tasks, cycles, body, [self.filters.patches, self.filters.products], flops)
         )
@@ -110,7 +105,7 @@ class Patches:
 
     def _transform_input(self, e: Emitter, row: Size, corner: Shape) -> None:
         source, rules = self.input.values, [axis.rule for axis in self.axes]
-        channels, space = source.shape[-1] // (1 + self.tile.pairs), source.shape[1:-1]
+        channels, space = source.shape[-1] // self.tile.run, source.shape[1:-1]
         with e.loops(self.input.pieces) as piece:
             start = sizes.ravel(piece, self.input.pieces) * channels
 
@@ -148,7 +143,7 @@ class Patches:
             e.choose(margins, lambda: transform(False), lambda: transform(True))
 
     def _finish(self, e: Emitter, row: Size, corner: Shape, panel: Size) -> None:
-        if self.tile.pairs:
+        if self.exact:
             self._transform_output(e, row, corner, panel)
             return
         # Every element of a patch reaches the first, second or last point of each axis.
@@ -190,7 +185,7 @@ class Patches:
                 place = self._output_place(corner, offset)
                 margins = [size - 1 - i for size, i in zip(self.space, place)]
                 index = (corner[0], *place, column)
-                value = value >> len(rules) if self.tile.pairs else value
+                value = value >> len(rules) if self.exact else value
                 e.choose(margins, lambda: e.store(*self.plan.kernel.finish(index, value)))
 
             _separably(e, rules, ToomCook.transform_output, self.tile.dtype, column, load, store)

@@ -17,15 +17,16 @@ from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, apply, const, r
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 
-from ..approximations import exp_flushed
-from ..emitter import Emitter
-from ..lanes import guess
-from ..plan import THREADS, Plan, Stage, scratch
-from ..raw import raw
-from .loops import materialize
-from .products import addressable
-from .tile import Operands, Rows, Tile
-from .transposition import copy_across
+from ...approximations import exp_flushed
+from ...emitter import Emitter
+from ...lanes import guess
+from ...plan import THREADS, Plan, Stage, scratch
+from ...raw import raw
+from ..loops import materialize
+from ..products import addressable
+from ..tile import Operands, Rows, Tile
+from ..transposition import copy_across
+from .masked_keys import MaskedKeys
 
 _LOWEST = float(np.finfo(np.float32).min)  # Not -inf, which a masked score could not be taken from.
 _FEW_QUERIES, _MANY_QUERIES = 3, 256
@@ -171,26 +172,56 @@ class _Attention:
         e.choose([count % 2 - 1], lambda: weigh([count - 1]))
 
     def _many(self, e: Emitter, head: Shape, first: Size) -> None:
-        tile, columns = self.tile, self.tile.columns()
-        highest, total, peak, decay = (e.local(F32, tile.width) for _ in range(4))
-
-        def query(column: Size) -> Size:
-            return sizes.minimum(first + column, self.queries - 1)
-
+        tile = self.tile
+        highest, total = (e.local(F32, tile.width) for _ in range(2))
         copy_across(
             e, tile.width, self.depth, tile.lanes,
-            lambda row, d: self.q[(*head, query(row), d)],
+            lambda row, d: self.q[(*head, self._query(first + row), d)],
             lambda row, d, value: e.store(self.block_of_queries[d, row], value),
         )  # fmt: skip
+        hides = any(mask.rank and mask.shape[-1] != 1 for mask in self.masks)
+        counts = self._masked_keys(head, first).passes(e, highest.__getitem__)
+        for keys in counts if hides else [self.keys]:
+            self._attend(e, head, first, keys, highest, total)
+        for column in tile.columns():
+            e.store(self.totals[column], total[column])
+        copy_across(
+            e, self.size, tile.width, tile.lanes,
+            lambda feature, row: self.sums[feature, row] * (1 / total[row]),
+            lambda feature, row, value: e.store(self.rows[row, feature], value),
+        )  # fmt: skip
+
+    def _query(self, number: Size) -> Size:
+        """The last block repeats the last query."""
+        return sizes.minimum(number, self.queries - 1)
+
+    def _masked_keys(self, head: Shape, first: Size) -> MaskedKeys:
+        def offset(i: Shape) -> Expr:
+            index = (*head, self._query(first + i[0]), i[1])
+            return self._score(const(0, F32), (mask[index] for mask in self.masks))
+
+        def of_head(x: Formula) -> Formula:
+            return Formula(F32, x.shape[-2:], lambda i: x[(*head, *i)])
+
+        offsets = Formula(F32, (self.tile.width if self.turned else 1, self.keys), offset)
+        queries = Formula.of(self.block_of_queries)
+        return MaskedKeys(self.tile, offsets, queries, of_head(self.k), of_head(self.v))
+
+    def _attend(
+        self, e: Emitter, head: Shape, first: Size, keys: Size, highest: Buffer, total: Buffer
+    ) -> None:
+        """Leaves each query's weighted sum of the first `keys` values, and its softmax's terms."""
+        tile, columns = self.tile, self.tile.columns()
+        peak, decay = (e.local(F32, tile.width) for _ in range(2))
         for column in columns:
             e.store(highest[column], const(_LOWEST, F32))
             e.store(total[column], const(0, F32))
         e.vectors(
             self.size * tile.width, [tile.lanes], lambda k: e.store(self.sums[0, k], const(0, F32))
         )
-        with e.loop(sizes.ceil_divide(self.keys, self.block)) as block:
+        with e.loop(sizes.ceil_divide(keys, self.block)) as block:
             start = block * self.block
-            count = e.index(sizes.minimum(self.block, self.keys - start))
+            count = e.index(sizes.minimum(self.block, keys - start))
 
             def keep_scores(rows: Rows) -> None:
                 for (key, dots), column in product(rows, columns):
@@ -228,7 +259,7 @@ class _Attention:
             for mask, turned in self.turned.items():
                 copy_across(
                     e, tile.width, count, tile.lanes,
-                    lambda row, key: mask[(*head, query(row), start + key)],
+                    lambda row, key: mask[(*head, self._query(first + row), start + key)],
                     lambda row, key, value: e.store(turned[key, row], value),
                 )  # fmt: skip
             tile.sweep(e, count, self.keys, scoring, keep_scores, inline=not self.attrs["softcap"])
@@ -243,10 +274,3 @@ class _Attention:
                 lambda t, column: self.weights[t[0], column],
             )
             tile.sweep(e, self.size, self.size, mixing, add_values)
-        for column in columns:
-            e.store(self.totals[column], total[column])
-        copy_across(
-            e, self.size, tile.width, tile.lanes,
-            lambda feature, row: self.sums[feature, row] * (1 / total[row]),
-            lambda feature, row, value: e.store(self.rows[row, feature], value),
-        )  # fmt: skip
