@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from string import Template
 
@@ -20,6 +20,7 @@ from onnxkiln_runtime.manifest import Port
 from onnxkiln_runtime.ports import is_plain, native_tensors, type_string
 
 from .codegen.link import SUPPORT, build_library
+from .feeds.generate import guess_sizes, shape_of
 
 SOURCES = Path(__file__).with_name("export_sources")
 
@@ -103,7 +104,14 @@ def _facts(artifact: Artifact) -> dict[str, object]:
     manifest = artifact.manifest
     ports = [*manifest.inputs, *manifest.outputs]
     listing = (f"{port.name}: {port.dtype}[{', '.join(map(str, port.shape))}]" for port in ports)
+    sizes = guess_sizes(manifest.inputs)
+    shapes = [
+        f"    {_c_sizes(port.default['shape'] if port.default else shape_of(port, sizes))},"
+        f" /* {_c_string(port.name)} */"
+        for port in manifest.inputs
+    ]
     return {
+        "shapes": "\n".join(shapes) or "    {0}",
         "inputs": len(manifest.inputs),
         "outputs": len(manifest.outputs),
         "max_rank": max(1, *(port.rank for port in ports)),
@@ -130,10 +138,13 @@ def _c_strings(texts: Iterable[str]) -> str:
     return ", ".join([*map(_c_string, texts), "NULL"])
 
 
+def _c_sizes(shape: Sequence[int]) -> str:
+    return f"{{{', '.join(map(str, shape or [0]))}}}"
+
+
 def _c_port(port: Port) -> str:
     [(name, dtype, shape)] = native_tensors(port)
-    sizes = ", ".join(map(str, shape or [0]))
-    fields = (_c_string(name), _c_string(port.dtype), dtype.itemsize, port.rank, f"{{{sizes}}}")
+    fields = (_c_string(name), _c_string(port.dtype), dtype.itemsize, port.rank, _c_sizes(shape))
     return f"{{{', '.join(map(str, fields))}}}"
 
 

@@ -54,6 +54,15 @@ def test_the_example_runs(tmp_path, machine):
     np.testing.assert_allclose(np.array(numbers.split(), float), np.resize(WEIGHTS.sum(0), 8), 1e-4)
 
 
+def test_the_example_has_sizes_that_suit_an_image_model(tmp_path):
+    model = parse(
+        "stem (float[n, channels, height, width] x) => (float[a, b, c, d] y) { y = Conv(x, w) }",
+        w=np.ones((2, 3, 5, 5), np.float32),
+    )
+    exported(model, tmp_path, "stem")
+    assert run_c("example.c", tmp_path, "stem").stdout.startswith("y: float32[1, 2, 220, 220] 0")
+
+
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_c_program_gets_results_and_errors(tmp_path, machine):
     exported(divide_and_pick(), tmp_path, "pick", machine)

@@ -132,7 +132,7 @@ def test_a_failure_on_seeded_inputs_says_that_they_were_made_up(tmp_path):
 
 
 def test_seeded_sizes_change_until_the_model_takes_them(tmp_path):
-    graph = """g (float[?, ?] audio, float[2, ?, 3] state) => (float[?, ?, ?] y)
+    graph = """g (float[?, ?] audio, float[1, ?, 3] state) => (float[?, ?, ?] y)
         <int64[3] frames = {1, 1, 576}, int64[1] axis = {0}> {
         chunk = Reshape(audio, frames)
         both = Concat<axis = 2>(chunk, chunk)
@@ -140,7 +140,7 @@ def test_seeded_sizes_change_until_the_model_takes_them(tmp_path):
         y = Concat<axis = 2>(both, summed)
     }"""
     inputs = document("run", save(tmp_path, graph))["inputs"]
-    assert [tensor["shape"] for tensor in inputs] == [[1, 576], [2, 1, 3]]
+    assert [tensor["shape"] for tensor in inputs] == [[1, 576], [1, 1, 3]]
 
 
 def test_bench_races_onnxruntime():

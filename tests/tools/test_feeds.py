@@ -125,10 +125,11 @@ def test_seeded_inputs_suit_a_decoder_and_an_image_model():
         port("past.0.key", shape=("batch_size", 4, "past_sequence_length", 8)),
         port("pixels", shape=("batch_size", "num_channels", "height", "width")),
         port("channels_last", shape=(None, None, None, 3)),
+        port("state", shape=(2, None, 8)),
     ]
     feeds = generate_feeds(ports, {"batch_size": 2})
     shapes = [(2, 64), (2, 64), (2, 64), (2, 4, 0, 8), (2, 3, 224, 224), (1, 224, 224, 3)]
-    assert [value.shape for value in feeds.values()] == shapes
+    assert [value.shape for value in feeds.values()] == [*shapes, (2, 1, 8)]
     assert feeds["attention_mask"].all() and feeds["position_ids"][1].tolist() == [*range(64)]
     np.testing.assert_equal(generate_feeds(ports, {"batch_size": 2}), feeds)
 

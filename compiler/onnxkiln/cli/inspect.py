@@ -108,7 +108,7 @@ def _lines(facts: dict[str, Any], each_kernel: bool) -> Iterator[str]:
         for operator, nodes in facts["unsupported"].items():
             yield f"  {operator}: {abridged(nodes, 10)}"
     else:
-        yield from _listing("Operators, by the kernels they are in", facts["kernel_operators"])
+        yield from _listing("Operators in kernels", facts["kernel_operators"])
     if "kernels" not in facts:
         return
     steps, target = facts["kernels"], facts["target"]

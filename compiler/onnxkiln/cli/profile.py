@@ -90,11 +90,12 @@ _COSTS = ("Time", "Share", "Calls", "GFLOPS", "GB/s", "Of peak")
 def _costs(taken: "Profile", kernels: "list[Kernel]") -> tuple[str, ...]:
     seconds = sum(kernel.seconds for kernel in kernels)
     at_peak = sum((kernel.of_peak or 0) * kernel.seconds for kernel in kernels)
+    of_peak = f"{at_peak / seconds:.0%}" if at_peak <= seconds else ">100%"
     return (
         duration(seconds),
         f"{sum(kernel.share for kernel in kernels):.1%}",
         str(sum(kernel.calls for kernel in kernels)),
         f"{sum(kernel.flops for kernel in kernels) / seconds / 1e9:.1f}",
         f"{sum(kernel.bytes for kernel in kernels) / seconds / 1e9:.1f}",
-        f"{at_peak / seconds:.0%}" if taken.peak else "-",
+        of_peak if taken.peak else "-",
     )

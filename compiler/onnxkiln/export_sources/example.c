@@ -1,4 +1,4 @@
-/* Runs the model once on zeros, with each free size at 1 or as given.
+/* Runs the model once on zeros, with the shapes below, or with SIZE for each free size.
  *
  *     cc example.c -L. -lMODEL -Wl,-rpath,'$$ORIGIN' -o example
  *     ./example MODEL.weights [SIZE]
@@ -8,6 +8,10 @@
 #include <string.h>
 
 #include "MODEL.h"
+
+static const int64_t shapes[MODEL_INPUTS + 1][MODEL_MAX_RANK] = {
+$shapes
+};
 
 static int fail(void) {
     fprintf(stderr, "%s\n", MODEL_error());
@@ -19,12 +23,13 @@ int main(int argc, char **argv) {
     if (!model) return fail();
 
     MODEL_tensor inputs[MODEL_INPUTS + 1], outputs[MODEL_OUTPUTS];
-    int64_t free_size = argc > 2 ? atoll(argv[2]) : 1;
     for (int i = 0; i < MODEL_INPUTS; i++) {
         const MODEL_port *port = &MODEL_ports[i];
         size_t count = 1;
-        for (int axis = 0; axis < port->rank; axis++)
-            count *= inputs[i].shape[axis] = port->shape[axis] < 0 ? free_size : port->shape[axis];
+        for (int axis = 0; axis < port->rank; axis++) {
+            int given = argc > 2 && port->shape[axis] < 0;
+            count *= inputs[i].shape[axis] = given ? atoll(argv[2]) : shapes[i][axis];
+        }
         inputs[i].data = calloc(count, port->element_bytes);
     }
 

@@ -69,12 +69,20 @@ def _guess_size(port: Port, axis: int, name: str) -> int:
         return SAMPLE_RATE
     if re.search("seq|len|token|total|source", name):
         return SEQUENCE_LENGTH
-    if axis == 0:
+    if axis == 0 or _is_recurrent_state(port):
         return 1
     if port.rank == 4:
         is_channel = "channel" in name or (axis == 1 and port.shape[3:] not in ([3], (3,)))
         return 3 if is_channel else IMAGE_SIDE
     return SEQUENCE_LENGTH
+
+
+def _is_recurrent_state(port: Port) -> bool:
+    """Its one free size is the batch, which follows the layers."""
+    match port.shape:
+        case [int(layers), _, int()]:
+            return layers > 1
+    return False
 
 
 def _elements(

@@ -10,7 +10,9 @@ from onnxkiln_runtime.manifest import Port
 
 def describe_artifact(artifact: Artifact) -> dict[str, Any]:
     manifest = artifact.manifest
-    kinds = Counter(op_type for step in manifest.steps for op_type in set(step.op_types))
+    # One node may be in several kernels, such as those of a fast path and of the general one.
+    nodes = {node for step in manifest.steps for node in zip(step.nodes, step.op_types)}
+    kinds = Counter(op_type for _, op_type in nodes)
     return {
         "inputs": [_describe_port(port) for port in manifest.inputs],
         "outputs": [_describe_port(port) for port in manifest.outputs],
