@@ -16,28 +16,18 @@ from benchmarks.tuning.pools import Pool, measure, read_pools
 from onnxkiln.tuning.features import Features
 from onnxkiln.tuning.ranking import Ranker
 from onnxkiln.tuning.records import Trial
-from onnxkiln.tuning.search import choose
 
 NEAR = 1.02
 
-Chooser = Callable[[Sequence[Features]], int]  # It is given no time that is not yet measured.
+# From a task's candidates and those it has tried. It is given no time that is not yet measured.
+Chooser = Callable[[Sequence[Features], Sequence[Features]], int]
 Strategy = Callable[[Sequence[Trial], random.Random], Chooser]
 
-
-def at_random(_: Sequence[Trial], rng: random.Random) -> Chooser:
-    return lambda candidates: rng.randrange(len(candidates))
-
-
-def by_xgboost(seen: Sequence[Trial], rng: random.Random) -> Chooser:
-    ranker = Ranker(seen, rng.getrandbits(31))
-    return lambda candidates: choose(candidates, ranker, rng)
-
-
-def by_prior(_: Sequence[Trial], rng: random.Random) -> Chooser:
-    return by_xgboost([], rng)
-
-
-STRATEGIES = {"Random": at_random, "Prior alone": by_prior, "XGBoost": by_xgboost}
+STRATEGIES: dict[str, Strategy] = {
+    "Random": lambda _, rng: lambda candidates, _: rng.randrange(len(candidates)),
+    "Prior alone": lambda _, rng: Ranker([], rng).choose,
+    "XGBoost": lambda seen, rng: Ranker(seen, rng).choose,
+}
 
 
 def goal(pool: Pool) -> float:
@@ -48,13 +38,14 @@ def goal(pool: Pool) -> float:
 def replay(pools: Sequence[Pool], strategy: Strategy, seed: int) -> list[int]:
     """Each task's trials. The tasks take turns and share one model, as in a real run."""
     rng, seen = random.Random(seed), [pool[0] for pool in pools]
-    left = [rng.sample(pool[1:], len(pool) - 1) for pool in pools]
+    left = [list(pool[1:]) for pool in pools]
     goals, needed, turn = list(map(goal, pools)), [0] * len(pools), 0
     while not all(needed):
         chooser, turn = strategy(seen, rng), turn + 1
         for task, trials in enumerate(left):
             if trials:
-                seen.append(trials.pop(chooser([trial.features for trial in trials])))
+                tried = [trial.features for trial in seen if trial.kernel == trials[0].kernel]
+                seen.append(trials.pop(chooser([trial.features for trial in trials], tried)))
                 if not needed[task] and seen[-1].speedup >= goals[task]:
                     needed[task] = turn
     return needed

@@ -3,6 +3,7 @@
 import os
 import random
 import time
+from statistics import mode
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,21 +11,30 @@ import pytest
 
 from onnxkiln import OnnxKilnError
 from onnxkiln.codegen.plan import Plan
+from onnxkiln.codegen.target import find_target
 from onnxkiln.tuning.building import Built
 from onnxkiln.tuning.confirming import Referee
+from onnxkiln.tuning.features import features
 from onnxkiln.tuning.probes import Call
 from onnxkiln.tuning.processes import OutOfTime, run_forked
 from onnxkiln.tuning.ranking import Ranker
 from onnxkiln.tuning.records import Hardware, Trial
+from onnxkiln.tuning.search import Search
 from onnxkiln.tuning.space import Space
 from onnxkiln.tuning.tasks import Case, Profile, Task
 
 HARDWARE = Hardware("cpu", "any", "Some CPU", 1)
 
 
+def blank_plan(text, chosen):
+    result = SimpleNamespace(shape=(4, 4))
+    kernel = SimpleNamespace(text=text, symbols=[], anchors=[], inputs={}, result=result)
+    return Plan(kernel, find_target(None), chosen)
+
+
 def make_space(text="kernel"):
     def plan(chosen):
-        made = Plan(SimpleNamespace(text=text), None, chosen)
+        made = blank_plan(text, chosen)
         if made.knob("algorithm", "direct", ("direct", "tiled")) == "tiled":
             made.knob("tile", 5, (2, 4, 8))
         made.knob("unroll", 2, (1, 2))
@@ -55,8 +65,50 @@ def test_the_ranker_carries_what_it_learns_to_a_new_kernel():
         for features in (draw() for _ in range(10))
     ]
     unseen = [{"tile": tile, "noise": 0.5, "new": 1} for tile in range(8)]
-    assert Ranker(trials, seed=0).best(unseen) == 5
-    assert Ranker([], seed=0).best(unseen) == 0
+    assert Ranker(trials, rng).scores(unseen).argmax() == 5
+
+
+def describe(space, knobs):
+    return features(space.resolve(knobs).plan, space.default.plan, [], 0, 1)
+
+
+def test_with_nothing_learnt_new_moves_near_the_default_come_first():
+    space, rng = make_space(), random.Random(0)
+    less, tiled, both = (
+        describe(space, knobs)
+        for knobs in ({"unroll": 1}, {"algorithm": "tiled"}, {"algorithm": "tiled", "unroll": 1})
+    )
+    ranker, default = Ranker([], rng), describe(space, {})
+    assert ranker.scores([default, less, both]).argsort().tolist() == [2, 1, 0]
+    usually = lambda *tried: mode(ranker.choose([less, tiled], [default, *tried]) for _ in range(9))
+    assert (usually(less), usually(tiled)) == (1, 0)
+
+
+def test_the_search_finds_a_gain_and_hands_it_to_another_kernel(tmp_path):
+    def make(name):
+        def plan(chosen):
+            made = blank_plan(name, chosen)
+            for knob in "abcdef":
+                made.knob(knob, 4, (1, 2, 4, 8, 16))
+            return made
+
+        return Task([], [], Space(plan({}), plan), 1, [Case(Call(1, [], {}), 0, [0], 0.5)])
+
+    def trial(candidate, case, *_):
+        knobs = candidate.point.knobs
+        seconds = (0.8 if knobs["a"] == 16 else 1) * (1.5 if knobs["b"] < 4 else 1)
+        known = describe(candidate.task.space, knobs)
+        return Trial(candidate.task.digest, HARDWARE, 1, knobs, seconds, 1, known)
+
+    def measure(batch, deadline):
+        return ((candidate, [trial(candidate, None)]) for candidate in batch)
+
+    tasks = [make(f"kernel{k}") for k in range(6)]
+    bench = SimpleNamespace(hardware=HARDWARE, measure=measure, trial=trial)
+    search = Search(tasks, bench, tmp_path / "r", [], seed=0)
+    while search.trials < 60:  # Of 15625 settings for each.
+        list(search.measure(search.next_batch(6), np.inf))
+    assert [task.best(task.cases)[1] for task in tasks] == [1.25] * 6
 
 
 def test_a_crash_an_error_or_a_hang_costs_one_call():

@@ -11,7 +11,7 @@ from typing import Any
 
 from onnxkiln.driver import Generator
 from onnxkiln.feeds.files import read_feeds
-from onnxkiln.feeds.generate import generate_feeds
+from onnxkiln.feeds.fitting import fit_feeds
 from onnxkiln.frontend.files import Model
 from onnxkiln.options import CompileOptions
 
@@ -50,36 +50,45 @@ class Baseline:
             self.implied = _implied_options(options, facts) if remote else {}
             generator = Generator(replace(options, **self.implied))  # type: ignore[arg-type]
             imported, _ = generator.lower(model, lambda *_: None)
-        threads = threads or int(facts["cores"])
+        self._threads = threads or int(facts["cores"])
         given = [inputs] if isinstance(inputs, Mapping | str | os.PathLike) else inputs
         cases = [
             dict(x) if isinstance(x, Mapping) else read_feeds([os.fspath(x)], imported.inputs)
             for x in given
-        ] or [generate_feeds(imported.inputs, options.dims)]
-        self._running = {"cases": cases, "threads": threads}
+        ]
         builder = Builder(generator, imported, folder)
         nodes = list(kernel_nodes(imported.function.body))
         with clock.stage("Compiling the untuned model"):
             self._untuned = builder.model({}, nodes, clock.deadline)
         with clock.stage("Profiling the untuned model"):
-            reply = self.race(seconds=[_PROFILE_SECONDS] * len(cases))
-        self.profiles = [Profile(reply, number) for number in range(len(cases))]
+            if cases:
+                self.profiles = self._profile(*cases)
+            else:
+                _, self.profiles = fit_feeds(imported.inputs, options.dims, self._profile)
         tasks = find_tasks(generator, nodes, self._untuned, self.profiles)
         with clock.stage("Capturing the operands of the kernels"):
             begun = time.monotonic()
             numbers = {node: number for number, task in enumerate(tasks) for node in task.nodes}
             tapped = builder.tapped_model(numbers, clock.deadline)
-            captured = self._run(jobs.capture, tapped.path, **self._running)
+            captured = self._run_model(jobs.capture, tapped.path)
             add_cases(tasks, captured, self._untuned, self.profiles)
             tapped.path.unlink()
             self.rebuild_seconds = time.monotonic() - begun
         self.tasks = [task for task in tasks if task.cases]
-        hardware = Hardware(options.target, generator.architecture, facts["name"], threads)
+        hardware = Hardware(options.target, generator.architecture, facts["name"], self._threads)
         self.bench = Bench(builder, machines, hardware, sum(p.seconds for p in self.profiles))
 
     def race(self, *rivals: Path, seconds: Sequence[float]) -> Reply:
         """`seconds` has a time for each set of inputs."""
-        return self._run(jobs.race, self._untuned.path, *rivals, seconds=seconds, **self._running)
+        return self._run_model(jobs.race, self._untuned.path, *rivals, seconds=seconds)
+
+    def _profile(self, *cases: Feeds) -> list[Profile]:
+        self._cases = cases
+        reply = self.race(seconds=[_PROFILE_SECONDS] * len(cases))
+        return [Profile(reply, number) for number in range(len(cases))]
+
+    def _run_model(self, function: Callable[..., Reply], *artifacts: Path, **more: Any) -> Reply:
+        return self._run(function, *artifacts, cases=self._cases, threads=self._threads, **more)
 
     def _run(self, function: Callable[..., Reply], *artifacts: Path, **arguments: Any) -> Reply:
         job = Job(function, artifacts, arguments, self._clock.left())

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from onnxkiln.codegen.plan import THREADS, Plan, byte_size
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_passes.ir.term import substitute
 
-Features = dict[str, float]
+Features = Mapping[str, float]
+
+KNOBS_CHANGED = "knobs changed"
+_SHAPE = ("rows", "columns", "input bytes")  # No knob changes these.
 
 
 def features(
@@ -27,7 +30,8 @@ def features(
         "cache bytes": target.cache_bytes,
     }
     found = {name: _log(amount) for name, amount in (own | context).items()}
-    found |= {f"{name} change": found[name] - _log(usual[name]) for name in own if name in usual}
+    changing = (name for name in own if name in usual and name not in _SHAPE)
+    found |= {f"{name} change": found[name] - _log(usual[name]) for name in changing}
     found[f"schedule={plan.schedule}"] = 1
     changed = 0
     for name, (value, _) in plan.knobs.items():
@@ -35,12 +39,14 @@ def features(
         changed += differs
         if not isinstance(value, int | float):
             found |= {f"knob {name}={value}": 1, f"knob {name} change": differs}
-    found["knobs changed"] = changed
-    unchanging = {f"{name} change" for name in _SHAPE}
-    return {name: round(float(x), 3) for name, x in found.items() if name not in unchanging}
+    found[KNOBS_CHANGED] = changed
+    return {name: round(float(x), 3) for name, x in found.items()}
 
 
-_SHAPE = ("rows", "columns", "input bytes")
+def moves(known: Features) -> set[tuple[str, bool]]:
+    """Each number that a candidate turns up or down from the default, and each name it picks."""
+    knobs = ((name, x) for name, x in known.items() if name.startswith("knob ") and x)
+    return {(name, x > 0) for name, x in knobs if name.endswith(" change") or "=" in name}
 
 
 def _amounts(plan: Plan, symbols: Sequence[int], threads: int) -> dict[str, float]:

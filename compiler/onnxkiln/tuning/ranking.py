@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+import math
+import random
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
+from onnxkiln_passes.ir.dtypes import Array
+
+from .features import KNOBS_CHANGED, Features, moves
 from .records import Trial
 
 _FEWEST_TRIALS, _MOST_TRIALS = 4, 3000
-_TREES = 40
+_SLOWEST = 0.6  # How much slower than this a candidate is, matters to no choice.
+_KNOB_COST = 0.3  # The prior: the defaults come from rules that are mostly right.
+_MOST_NEW_MOVES = 2  # Few knobs matter to any one kernel, so a trial can test two.
+_BY_CHANCE = 0.05
+_TREES = 20
 _PARAMETERS = {
-    "objective": "rank:pairwise",
+    # Unlike a plain pairwise loss, this weighs a pair by the gap, so noise teaches little.
+    "objective": "rank:ndcg",
+    "ndcg_exp_gain": False,
     "lambdarank_pair_method": "mean",
     "lambdarank_num_pair_per_sample": 8,
     "max_depth": 4,
-    "eta": 0.2,
+    "eta": 0.3,
     "min_child_weight": 0,
     "colsample_bynode": 0.5,
     "nthread": 1,
@@ -24,9 +35,9 @@ _PARAMETERS = {
 
 
 class Ranker:
-    def __init__(self, trials: Sequence[Trial], seed: int) -> None:
+    def __init__(self, trials: Sequence[Trial], rng: random.Random) -> None:
         """Only trials of one kernel, size and hardware are compared with each other."""
-        self._booster = None
+        self._rng, self._booster = rng, None
         groups: dict[Hashable, list[Trial]] = {}
         for trial in trials[-_MOST_TRIALS:]:
             groups.setdefault((trial.kernel, trial.size, trial.hardware), []).append(trial)
@@ -35,20 +46,37 @@ class Ranker:
             return
         import xgboost
 
-        self._names = sorted({name for trial in rows for name in trial.features})
+        known = [trial.features for trial in rows]
+        self._names = sorted({name for features in known for name in features})
         data = xgboost.DMatrix(
-            self._table([trial.features for trial in rows]),
-            label=[trial.speedup for trial in rows],
+            self._table(known),
+            label=[round(100 * math.log(max(trial.speedup / _SLOWEST, 1))) for trial in rows],
+            base_margin=_prior(known),
             group=list(map(len, groups.values())),
             nthread=1,
         )
-        self._booster = xgboost.train(_PARAMETERS | {"seed": seed}, data, _TREES)
+        self._booster = xgboost.train(_PARAMETERS | {"seed": rng.getrandbits(31)}, data, _TREES)
 
-    def best(self, candidates: Sequence[Mapping[str, float]]) -> int:
-        """The position of the most promising one. With nothing learnt yet, that of the first."""
+    def scores(self, candidates: Sequence[Features]) -> Array:
+        """Higher for a faster one."""
         if self._booster is None:
-            return 0
-        return int(np.argmax(self._booster.inplace_predict(self._table(candidates))))
+            return _prior(candidates)
+        table, prior = self._table(candidates), _prior(candidates)
+        return np.asarray(self._booster.inplace_predict(table, base_margin=prior))
 
-    def _table(self, rows: Sequence[Mapping[str, float]]) -> np.ndarray:
+    def choose(self, candidates: Sequence[Features], tried: Iterable[Features]) -> int:
+        """The position of the one to measure. A move that is new to the kernel costs nothing."""
+        order = self._rng.sample(range(len(candidates)), len(candidates))
+        if self._rng.random() < _BY_CHANCE:
+            return order[0]
+        made = {move for known in tried for move in moves(known)}
+        new = [min(len(moves(known) - made), _MOST_NEW_MOVES) for known in candidates]
+        scores = self.scores(candidates) + _KNOB_COST * np.array(new)
+        return max(order, key=lambda position: round(scores[position], 6))
+
+    def _table(self, rows: Sequence[Features]) -> Array:
         return np.array([[row.get(name, np.nan) for name in self._names] for row in rows])
+
+
+def _prior(rows: Sequence[Features]) -> Array:
+    return np.array([-_KNOB_COST * row.get(KNOBS_CHANGED, 0) for row in rows])

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 
 import numpy as np
 
-from onnxkiln_runtime.errors import Fail, OnnxKilnError
+from onnxkiln_runtime.errors import Fail, InvalidArgument, OnnxKilnError
 
 from .jobs import Job, Reply
 from .processes import die_with_parent, ending, run_forked
@@ -49,13 +49,20 @@ class Runner:
 
 def decode(content: bytes) -> Reply | OnnxKilnError:
     with np.load(io.BytesIO(content), allow_pickle=False) as file:
-        return Fail(str(file["failure"])) if "failure" in file else dict(file)
+        reply = dict(file)
+    if "check" in reply:
+        refusal = InvalidArgument(str(reply["failure"]))
+        refusal.check = tuple(reply["check"].tolist()) or None
+        return refusal
+    return Fail(str(reply["failure"])) if "failure" in reply else reply
 
 
 def _answer(job: Job) -> bytes:
     call = partial(job.function, *job.artifacts, **job.arguments)
     ((_, result),) = run_forked([call], 1, math.inf, job.limit)
     reply = {"failure": np.array(str(result))} if isinstance(result, OnnxKilnError) else result
+    if isinstance(result, InvalidArgument):
+        reply["check"] = np.array(result.check or ())
     content = io.BytesIO()
     np.savez(content, allow_pickle=False, **reply)
     return content.getvalue()

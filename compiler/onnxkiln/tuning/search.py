@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import random
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
 from .features import Features
 from .measuring import Bench, Candidate
 from .ranking import Ranker
-from .records import Trial, append_records
+from .records import Setting, Trial, append_records
 from .space import Point
 from .tasks import Case, Task
 
 # The ranker chooses among all the points found so far. Each choice first adds a few: some near the
-# best, with this many knobs changed, and some from anywhere.
-_NEAR, _ANYWHERE = (1, 1, 1, 2, 2), 2
-_EXPLORATION = 0.1
+# best, with this many knobs drawn afresh, and the best with what has won on other kernels.
+_NEAR, _BORROWED = (1, 1, 2, 2, 3), 2
 _REPEATS = 2  # How often a leader is measured, so that luck alone does not keep it ahead.
 
 
@@ -26,7 +25,7 @@ class Search:
     def __init__(
         self, tasks: Sequence[Task], bench: Bench, records: Path, earlier: list[Trial], seed: int
     ) -> None:
-        self.bench, self.records, self.seed = bench, records, seed
+        self.bench, self.records = bench, records
         self.history = list(earlier)
         self.trials = self.failures = 0
         self.tasks, self._rng = tasks, random.Random(seed)
@@ -40,13 +39,14 @@ class Search:
     def next_batch(self, size: int) -> list[Candidate]:
         """Empty once every candidate has been measured."""
         batch = [c for task in self.tasks for c in _unproven_leaders(task)][:size]
-        ranker = Ranker(self.history, self.seed)
+        ranker = Ranker(self.history, self._rng)
+        wins = [changes for task in self.tasks for changes in task.wins()]
         promise = {task: task.promise() for task in self.tasks}
         while len(batch) < size and promise:
             counts = Counter(task for task, _ in batch)
             task = max(promise, key=lambda t: promise[t] / (2 + len(t.tried) + counts[t]))
-            taken = {point.key for other, point in batch if other is task}
-            if point := self._propose(task, taken, ranker):
+            taken = [point for other, point in batch if other is task]
+            if point := self._propose(task, taken, wins, ranker):
                 batch.append(Candidate(task, point))
             else:
                 del promise[task]
@@ -70,29 +70,31 @@ class Search:
             self.failures += any(trial.error for trial in trials)
             yield
 
-    def _propose(self, task: Task, taken: set[Hashable], ranker: Ranker) -> Point | None:
+    def _propose(
+        self, task: Task, taken: Sequence[Point], wins: Sequence[Setting], ranker: Ranker
+    ) -> Point | None:
         rng, space = self._rng, task.space
         (case,) = rng.choices(task.cases, [case.share for case in task.cases])
         leader, _ = task.best([case])
         for changes in _NEAR:
             space.step_from(leader, changes, rng)
-        for _ in range(_ANYWHERE):
-            space.anywhere(rng)
-        done = {space.default.key, *task.tried, *taken}
+        fitting = [changes for changes in wins if changes.keys() <= leader.plan.knobs.keys()]
+        for won in rng.sample(fitting, min(_BORROWED, len(fitting))):
+            space.resolve({**leader.knobs, **won})
+        space.anywhere(rng)
+        done = {space.default.key, *task.tried, *(point.key for point in taken)}
         while not (untried := [p for key, p in space.points.items() if key not in done]):
             if not space.anywhere(rng):
                 return None
-        known = [self._features(Candidate(task, point), case) for point in untried]
-        return untried[choose(known, ranker, rng)]
+        known, tried = (
+            [self._features(Candidate(task, point), case) for point in points]
+            for points in (untried, [space.default, *taken])
+        )
+        tried += [trial.features for trial in self.history if trial.kernel == task.digest]
+        return untried[ranker.choose(known, tried)]
 
     def _describe(self, candidate: Candidate, case: Case) -> Features:
         return candidate.features(case, self.bench.hardware.threads)
-
-
-def choose(candidates: Sequence[Features], ranker: Ranker, rng: random.Random) -> int:
-    if rng.random() < _EXPLORATION:
-        return rng.randrange(len(candidates))
-    return ranker.best(candidates)
 
 
 def _unproven_leaders(task: Task) -> list[Candidate]:

@@ -46,6 +46,10 @@ class Space:
             self._asked[key] = point and self.points.setdefault(point.key, point)
         return self._asked[key]
 
+    def changes(self, knobs: Setting) -> Setting:
+        """Those that differ from the default's."""
+        return {name: x for name, x in knobs.items() if self.default.knobs.get(name) != x}
+
     def step_from(self, origin: Point, changes: int, rng: random.Random) -> Point | None:
         """A new point that has up to `changes` knobs drawn afresh."""
         table: Mapping[str, tuple[object, Sequence[Any]]] = origin.plan.knobs

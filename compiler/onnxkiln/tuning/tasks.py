@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from statistics import fmean
 
@@ -58,7 +58,7 @@ class Task:
     def text(self) -> str:
         return self.space.default.plan.kernel.text
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return digest(self.text)
 
@@ -85,6 +85,11 @@ class Task:
             if point and point.key == key:  # Otherwise the schedule has changed since the trial.
                 return point, speedup(key)
         return self.space.default, 1
+
+    def wins(self) -> list[Setting]:
+        """What its best candidates change."""
+        leaders = (self.best([case])[0] for case in self.cases)
+        return list(filter(None, (self.space.changes(point.knobs) for point in leaders)))
 
     def saved(self) -> float:
         """The parts of the runs' times that its best candidates save, summed."""

@@ -124,16 +124,14 @@ def _kernels(
     tasks: Sequence[Task], profiles: Sequence[Profile], outcome: Outcome
 ) -> Iterator[TunedKernel]:
     for task in tasks:
-        default = task.space.default
         names = [o.name or o.op_type for node in task.nodes for o in node.origins[:1]]
         for case in task.cases:
             usual = float(profiles[case.runs[0]].steps[task.steps].sum())
-            knobs = outcome.winners.get((task, case), {})
             yield TunedKernel(
-                default.plan.schedule,
+                task.space.default.plan.schedule,
                 names,
                 case.runs,
                 len(task.tried),
                 *outcome.cases.get(case, (usual, usual)),
-                {name: x for name, x in knobs.items() if default.knobs.get(name) != x},
+                task.space.changes(outcome.winners.get((task, case), {})),
             )
