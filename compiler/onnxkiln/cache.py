@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -31,10 +31,9 @@ def compiled(model: Source, options: Mapping[str, Any], log: Log) -> Artifact:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         key = cache_key(model, options, folder)
-        artifact = _find(folder / f"{key}.kiln")
-        if not artifact:
-            with _locked(folder / f"{key}.lock"):
-                if not (artifact := _find(folder / f"{key}.kiln")):
+        if not (artifact := _find(folder, key)):
+            with _locked(folder / f"{key}.lock") if key else nullcontext():
+                if not (artifact := _find(folder, key)):
                     log.write(INFO, f"Compiling {name}")
                     artifact = _compile(model, options, folder, key)
     except OSError as error:
@@ -45,9 +44,11 @@ def compiled(model: Source, options: Mapping[str, Any], log: Log) -> Artifact:
     return artifact
 
 
-def _find(path: Path) -> Artifact | None:
+def _find(folder: Path, key: str | None) -> Artifact | None:
+    if key is None:
+        return None
     try:
-        artifact = Artifact(path)
+        artifact = Artifact(path := folder / f"{key}.kiln")
     except (NoSuchFile, InvalidArtifact):
         return None
     with suppress(OSError):  # A read-only cache still serves.

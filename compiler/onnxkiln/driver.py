@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import os
 import sys
 import threading
@@ -38,6 +39,8 @@ Observer = Callable[[str, Function], None]
 _ONE_AT_A_TIME = threading.RLock()  # Sizes and formulas are interned in one table.
 # Formulas are read recursively. Fusion bounds their depth, whatever the model.
 _DEEPEST_CALL = 6000
+# Most of the IR lives to the end, so Python's usual collections take a seventh of the time.
+_OBJECTS_A_COLLECTION = 200_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +135,8 @@ class Generator:
 @contextmanager
 def compiling() -> Iterator[None]:
     with _ONE_AT_A_TIME:
-        limit = sys.getrecursionlimit()
+        limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
+        gc.set_threshold(thresholds[0] and _OBJECTS_A_COLLECTION)
         sys.setrecursionlimit(max(limit, _DEEPEST_CALL))
         try:
             yield
@@ -140,6 +144,7 @@ def compiling() -> Iterator[None]:
             raise Fail(f"Cannot write the compiler's temporary files: {error}") from error
         finally:
             sys.setrecursionlimit(limit)
+            gc.set_threshold(*thresholds)
 
 
 def lower(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Hashable
 
 from .constants import identity_of
@@ -18,6 +17,7 @@ def attrs_key(node: Node) -> Hashable:
 def merge_common_values(function: Function) -> bool:
     """Whether any node was removed. Equal constants become one value too."""
     constants: dict[Hashable, Value] = {}
+    earlier: dict[Hashable, Node] = {}  # The nodes in scope.
 
     def share_constants(user: Node | Block) -> None:
         operands = tuple(
@@ -26,8 +26,8 @@ def merge_common_values(function: Function) -> bool:
         if operands != user.operands:
             user.use(operands)
 
-    def visit(block: Block, earlier: ChainMap[Hashable, Node]) -> bool:
-        kept, changed = [], False
+    def visit(block: Block) -> bool:
+        kept, changed, outer = [], False, len(earlier)
         for node in block.nodes:
             share_constants(node)
             key: Hashable = node
@@ -39,7 +39,7 @@ def merge_common_values(function: Function) -> bool:
             if first is node:
                 kept.append(node)
                 for region in node.regions:
-                    changed |= visit(region, earlier.new_child())
+                    changed |= visit(region)
                 continue
             for duplicate, original in zip(node.results, first.results):
                 duplicate.replace_with(original)
@@ -47,6 +47,8 @@ def merge_common_values(function: Function) -> bool:
             changed = True
         block.nodes[:] = kept
         share_constants(block)
+        while len(earlier) > outer:
+            earlier.popitem()
         return changed
 
-    return visit(function.body, ChainMap())
+    return visit(function.body)

@@ -47,18 +47,17 @@ def is_known(x: Value) -> bool:
 
 def computed(x: Value) -> Array:
     """The numbers of a value that `is_known`."""
-    done: dict[Value, Value] = {}
-
-    def constant(value: Value) -> Value:
-        if (node := value.producer) and value not in done:
-            assert isinstance(node.op, TensorOp)
-            data = node.op.compute([constant(operand) for operand in node.operands], node.attrs)
-            done[value] = Value(value.type, data=data)
-        return done.get(value, value)
-
-    data = constant(x).data
+    data = _as_constant(x, {}).data
     assert data is not None
     return data
+
+
+def _as_constant(x: Value, done: dict[Value, Value]) -> Value:
+    if (node := x.producer) and x not in done:
+        assert isinstance(node.op, TensorOp)
+        operands = [_as_constant(operand, done) for operand in node.operands]
+        done[x] = Value(x.type, data=node.op.compute(operands, node.attrs))
+    return done.get(x, x)
 
 
 def stored_bytes(x: Value) -> int:

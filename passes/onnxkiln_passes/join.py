@@ -36,11 +36,6 @@ def _storage(w: Value) -> object:
     return cast.operands[0].dtype if cast and cast.operands[0].data is not None else None
 
 
-def _holds_sizes(x: Value) -> bool:
-    """Such a constant may not be read before its symbols are defined."""
-    return x.data is not None and x.data.dtype == object
-
-
 def _join_in(block: Block, function: Function) -> bool:
     families: dict[tuple[Value, object], list[Node]] = {}
     for node in block.nodes:
@@ -106,7 +101,8 @@ class _Family:
         first = values[0]
         if list(values) == self.parts:
             return self.joined
-        if any(x.rank > 1 or x.dtype is not first.dtype or _holds_sizes(x) for x in values):
+        # Sizes may not be read before their symbols are defined.
+        if any(x.rank > 1 or x.dtype is not first.dtype or x.held_sizes for x in values):
             return None
         ready = all(x.producer not in self.later for x in values)
         if ready and first.rank == 0 and len(set(values)) == 1:

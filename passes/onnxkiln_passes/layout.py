@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .constants import is_known
+from .fuse import POINTWISE
 from .ir import composites as c
 from .ir import irregular, sizes
 from .ir import primitives as p
@@ -25,7 +26,6 @@ from .patterns import (
 from .regroup import factors, regrouped_shape
 from .rewrite import Rule, node_rule
 
-POINTWISE = (p.elementwise, c.gelu)
 NORMS = (c.layer_norm, c.rms_norm, c.softmax, c.log_softmax)
 # These keep the rank, and name axes only in the attributes that `_for_source` knows.
 _BY_AXIS = (p.slice, p.pad, p.relabel, p.broadcast, p.reduce, irregular.cumulate, *NORMS)

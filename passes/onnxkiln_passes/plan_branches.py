@@ -35,10 +35,7 @@ def plan_branches(function: Function, plan: MemoryPlan) -> None:
 
 
 def _symbols(user: Node | Block, plan: MemoryPlan) -> Iterator[Symbol]:
-    yield from free_symbols(tuple(x.shape for x in user.operands))
-    for x in user.operands:
-        if (base := plan.base(x)).data is not None and base.data.dtype == object:
-            yield from free_symbols(tuple(base.data.flat))
+    yield from free_symbols(tuple((x.shape, plan.base(x).held_sizes) for x in user.operands))
     if isinstance(user, Node):
         yield from symbols_read(user)
         for region in user.regions:

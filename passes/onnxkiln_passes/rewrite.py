@@ -80,12 +80,8 @@ def _captured(body: Block) -> list[Value]:
 class _Sweep:
     def __init__(self, rules: Iterable[Rule], steps: int) -> None:
         self.steps_left = steps
-        self.rules: dict[Kind, list[Rule]] = {}
-        rules = list(rules)
-        self.order = {rule_: position for position, rule_ in enumerate(rules)}
-        for rule_ in rules:
-            for kind in rule_.kinds:
-                self.rules.setdefault(kind, []).append(rule_)
+        self.rules = list(rules)
+        self.by_kind: dict[tuple[Op, str | None], list[Rule]] = {}
         self.dead: set[Node] = set()
         self.changed = False
 
@@ -124,21 +120,21 @@ class _Sweep:
                 self.remove(x.producer)
 
     def rules_for(self, node: Node) -> list[Rule]:
-        found = self.rules.get(node.op, [])
-        if node.op is p.elementwise and (named := self.rules.get(node.attrs["fn"])):
-            return sorted(found + named, key=self.order.__getitem__)
-        return found
+        op, name = key = node.op, node.attrs.get("fn")
+        if key not in self.by_kind:
+            self.by_kind[key] = [r for r in self.rules if op in r.kinds or name in r.kinds]
+        return self.by_kind[key]
 
     def replace(self, node: Node) -> list[Node] | None:
         """The nodes that take the place of `node`, if a rule applies."""
+        made: list[Node] = []
         builder = current()
+        builder.nodes, builder.origins = made, node.origins
         for rule_ in self.rules_for(node):
-            made: list[Node] = []
-            builder.nodes, builder.origins = made, node.origins
             results = rule_.apply(node)
             if results is None:
-                for abandoned in made:
-                    abandoned.unlink()
+                while made:
+                    made.pop().unlink()
                 continue
             results = [results] if isinstance(results, Value) else results
             for old, new in zip(node.results, results, strict=True):

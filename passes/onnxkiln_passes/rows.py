@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from .fuse import POINTWISE
 from .ir import composites as c
 from .ir import primitives as p
 from .ir import sizes
 from .ir.graph import Node, Value
 from .ir.primitives import inverse, take
 from .ir.sizes import Size
-from .layout import NORMS, POINTWISE
+from .layout import NORMS
 from .patterns import private, remake, reshaped, transposed
 from .regroup import factors
 from .rewrite import Kind, node_rule

@@ -215,11 +215,10 @@ def resize(rng):
 
 @draws
 def upsample(rng):
-    scales = np.float32([1, 1, one_of(rng, 1, 1.5, 2), one_of(rng, 2, 2.5, 3)])
-    op_type, opset = one_of(rng, ("Upsample", 9), ("Resize", 10))
-    return Draw(
-        op_type, [tensor(rng, 4), scales], {"mode": one_of(rng, "nearest", "linear")}, opset
-    )
+    op_type, opset, least = one_of(rng, ("Upsample", 9, 1), ("Resize", 10, 0.6))
+    scales = np.float32([1, 1, one_of(rng, least, least, 1.5, 2), one_of(rng, least, 2, 2.5, 3)])
+    x, mode = floats(rng, 2, 2, *ints(rng, 4, 7, 2)), one_of(rng, "nearest", "nearest", "linear")
+    return Draw(op_type, [x, scales], {"mode": mode}, opset)
 
 
 @draws

@@ -146,7 +146,7 @@ onnxkiln.InferenceSession(sys.argv[1]).run(None, {"x": [[1, 2, 3, 4]]})"""
 
 def test_a_full_disk_during_a_compile(dense_path, tmp_path, monkeypatch):
     (full := tmp_path / "full").mkdir()
-    (full / "host0.o").symlink_to("/dev/full")
+    (full / "0.o").symlink_to("/dev/full")
     monkeypatch.setattr(tempfile, "mkdtemp", lambda *_: str(full))
     (tmp_path / "m.kiln").write_text("earlier")
     with pytest.raises(errors.Fail, match="No space left"):

@@ -1,5 +1,7 @@
 """The `onnxkiln` command. Each command imports what is slow to load only when it runs."""
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -51,6 +53,7 @@ def _root(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Or Python would spend up to a second freeing a model's IR.
     try:
         app(prog_name="onnxkiln")
     except OnnxKilnError as error:

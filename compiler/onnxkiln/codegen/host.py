@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 from tvm import tirx
 
 from onnxkiln_passes.fuse import VIEWS
@@ -134,10 +133,10 @@ class Host:
         x = self.memory.base(x)
         if x.data is None:
             return h[x]
-        if x.data.dtype != object:
+        if not x.held_sizes:
             return self._weight(h, self.steps.weights.constant(x))
         array = h.code.stack_array(lowering.memory_type(x.dtype), x.data.size)
-        for position, size in enumerate(np.ravel(x.data)):
+        for position, size in enumerate(x.held_sizes):
             value = tirx.Cast(lowering.memory_type(x.dtype), h.value(size))
             h.code.emit(tirx.BufferStore(array, value, [tir.integer(position)]))
         return tirx.Cast("int64", tir.address_of(array, _ZERO))
@@ -210,8 +209,8 @@ class Host:
 
     def _bind_dim(self, h: HostFunction, node: Node) -> None:
         (x,), (symbol,) = node.operands, node.defines[0].free
-        if x.data is not None and x.data.dtype == object:
-            value = h.value(x.data.item())
+        if x.held_sizes:
+            value = h.value(x.held_sizes[0])
         else:
             scalar = Buffer(f"scalar{self.slots[symbol]}", x.dtype, (1,), mutable=True)
             h.emitter.attach(scalar, self._address(h, x))

@@ -13,7 +13,7 @@ from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, const
 from onnxkiln_passes.ir.graph import Block, Function, Node, Type, Value
 from onnxkiln_passes.ir.op import FormulaOp, compose
 from onnxkiln_passes.ir.sizes import Shape, Symbol
-from onnxkiln_passes.ir.term import substitute, walk
+from onnxkiln_passes.ir.term import substitution, walk
 from onnxkiln_passes.ir.text import print_function
 
 from .byte_sums import best_group
@@ -32,7 +32,7 @@ class Kernel:
         region, self.arguments = (
             (node.regions[0], node.operands) if node.op is FUSED else extract([node])
         )
-        found = (term for part in _sized_parts(region) for term in walk(part))
+        found = walk(tuple(_sized_parts(region)))
         self.outer_symbols = list(dict.fromkeys(t for t in found if isinstance(t, Symbol)))
         self.symbols = [Symbol(f"n{i}", s.signed) for i, s in enumerate(self.outer_symbols)]
         self.body = _renamed(region, {a: b.size for a, b in zip(self.outer_symbols, self.symbols)})
@@ -72,9 +72,7 @@ class Kernel:
     def is_constant(self, value: Value) -> bool:
         """Whether `value` is known when compiling."""
         if value.producer is None:
-            return value in self.constants or (
-                value.data is not None and value.data.dtype != object
-            )
+            return value in self.constants or (value.data is not None and not value.held_sizes)
         return isinstance(value.count, int) and all(map(self.is_constant, value.producer.operands))
 
     def _byte_group(self) -> int | None:
@@ -139,29 +137,28 @@ def _forward(node: Node, source: Value, index: Shape) -> Shape:
 
 def _sized_parts(region: Block) -> Iterator[object]:
     for node in region.nodes:
-        for x in node.operands:
-            yield x.shape
-            if x.data is not None and x.data.dtype == object:
-                yield tuple(x.data.flat)
+        yield from ((x.shape, x.held_sizes) for x in node.operands)
         yield (*node.attrs.values(), node.result.shape)
 
 
 def _renamed(region: Block, names: Mapping[Symbol, sizes.Size]) -> Block:
+    rename = substitution(names)
+
     def retyped(x: Value) -> Type:
-        return Type(x.dtype, substitute(x.shape, names))
+        return Type(x.dtype, rename(x.shape))
 
     def literal(x: Value) -> Value:
         data = x.data
-        if data is not None and data.dtype == object:
+        if data is not None and x.held_sizes:
             data = data.copy()
-            data.flat[:] = substitute(tuple(data.flat), names)
+            data.flat[:] = rename(x.held_sizes)
         return Value(retyped(x), data=data)
 
     block = Block([Value(retyped(x)) for x in region.params])
     copies = dict(zip(region.params, block.params))
     for node in region.nodes:
         operands = [copies.get(x) or literal(x) for x in node.operands]
-        attrs = {key: substitute(item, names) for key, item in node.attrs.items()}
+        attrs = {key: rename(item) for key, item in node.attrs.items()}
         block.nodes.append(Node(node.op, operands, attrs, [retyped(node.result)]))
         copies[node.result] = block.nodes[-1].result
     block.use([copies[region.results[0]]])

@@ -10,6 +10,7 @@ what the launcher adds: the number of threads and the temporaries' addresses.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tvm import tirx
 
@@ -31,6 +32,7 @@ def record_length(plan: Plan) -> int:
     return len(plan.arguments()) + len(plan.kernel.symbols) + 1 + len(plan.temporaries)
 
 
+@lru_cache(maxsize=1024)
 def checked_bytes(buffer: Buffer) -> Expr:
     """The size of a buffer, or -1 if that overflows."""
     exact = byte_size(buffer)

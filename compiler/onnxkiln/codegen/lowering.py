@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 from tvm import tirx
@@ -50,6 +51,7 @@ def register_type(dtype: DType) -> str:
     return "bool" if dtype is BOOL else memory_type(dtype)
 
 
+@cache
 def memory_type(dtype: DType) -> str:
     return "uint8" if dtype is BOOL else "uint16" if dtype is F16 else dtype.storage.name
 

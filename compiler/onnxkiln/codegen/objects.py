@@ -11,9 +11,12 @@ from functools import cache
 from pathlib import Path
 
 import tvm
+import tvm_ffi
 
 import onnxkiln_passes
 from onnxkiln.cache_directory import cache_directory
+from onnxkiln_passes.ir.graph import Function
+from onnxkiln_passes.ir.text import print_function
 from onnxkiln_runtime import cpu
 from onnxkiln_runtime.atomic_file import atomic_file
 from onnxkiln_runtime.errors import OnnxKilnError
@@ -69,30 +72,29 @@ class ObjectFiles:
         self.pool = ThreadPoolExecutor(cpu.usable_cores())
         self.jobs: list[Future[Path]] = []
 
-    def add_uncached(self, functions: Sequence[Tir]) -> None:
-        """Host code, which is long, differs for each model, and gains little from optimising."""
-        path = self.folder / f"host{len(self.jobs)}.o"
-        self.jobs.append(self.pool.submit(self._build, functions, 0, path))
+    def add_host(self, program: Function, functions: Sequence[Tir]) -> None:
+        """Host code is long, and gains little from optimising."""
+        # TVM's hash has only 64 bits, so it is trusted just to tell apart builds of one program.
+        key = digest(print_function(program), tvm_ffi.structural_hash(functions, True))
+        self.add(key, lambda: functions, opt_level=0)
 
-    def add(self, key: str, functions: Callable[[], Sequence[Tir]]) -> bool:
+    def add(self, key: str, functions: Callable[[], Sequence[Tir]], opt_level: int = 2) -> bool:
         """Whether the cache already had the object. `key` must determine the functions."""
-        path = self.folder / f"{digest(key, self.target, _generator_digest())}.o"
-        if (content := cached_bytes(path.name)) is None:
-            self.jobs.append(self.pool.submit(self._build_and_keep, functions(), path))
+        name = f"{digest(key, self.target, _generator_digest())}.o"
+        path = self.folder / f"{len(self.jobs)}.o"
+        if (content := cached_bytes(name)) is None:
+            self.jobs.append(self.pool.submit(self._build, functions(), opt_level, name, path))
             return False
         path.write_bytes(content)
         self.jobs.append(self.pool.submit(lambda: path))
         return True
 
-    def _build(self, functions: Sequence[Tir], opt_level: int, path: Path) -> Path:
+    def _build(self, functions: Sequence[Tir], opt_level: int, name: str, path: Path) -> Path:
         module = build_module(functions, self.target, opt_level)
         with open(memory_file(), "rb") as file:  # On a full disk, LLVM would end the process.
             module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
-            path.write_bytes(file.read())
-        return path
-
-    def _build_and_keep(self, functions: Sequence[Tir], path: Path) -> Path:
-        keep_bytes(path.name, self._build(functions, 2, path).read_bytes())
+            path.write_bytes(content := file.read())
+        keep_bytes(name, content)
         return path
 
     def close(self) -> None:

@@ -47,7 +47,7 @@ def build(host: Host, progress: Progress) -> Program:
     steps, target = host.steps, host.steps.target
     with tempfile.TemporaryDirectory(prefix="onnxkiln-") as folder:
         with closing(ObjectFiles(target, Path(folder))) as objects:
-            objects.add_uncached([*host.generate(), steps.dispatcher()])
+            objects.add_host(host.function, [*host.generate(), steps.dispatcher()])
             cached, total = 0, len(steps.kernels) + 1
             for name, plan, _ in steps.kernels.values():
                 cached += objects.add(name, partial(launcher.functions, name, plan))

@@ -120,8 +120,7 @@ def flat(x: Value) -> Value:
 
 def pack(sequence: Listed | Packed, rank: int) -> Packed:
     if isinstance(sequence, Packed):
-        missing = rank - sequence.shapes.shape[1]
-        return Packed(sequence.values, ops.pad(sequence.shapes, [(0, 0), (0, missing)], -1))
+        return Packed(sequence.values, ops.pad_to(sequence.shapes, 1, rank, -1))
     items = sequence.items
     values = ops.concat([ops.full([0], 0, sequence.dtype), *map(flat, items)], 0)
     shapes = ops.constant(

@@ -12,13 +12,13 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from onnxkiln_passes.ir.dtypes import Array
+from onnxkiln_runtime.artifact import LFS_MAGIC
 from onnxkiln_runtime.errors import InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
 
 from .tensors import dtype_of
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
-_LFS_POINTER = b"version https://git-lfs"
 _LFS_ADVICE = "is a Git LFS pointer, not the file itself: run `git lfs pull`"
 
 
@@ -43,7 +43,7 @@ def read_model(model: Model) -> ModelProto:
 def _parse(content: bytes, label: str) -> ModelProto:
     if not content:
         raise InvalidProtobuf(f"{label} is empty")
-    if content.startswith(_LFS_POINTER):
+    if content.startswith(LFS_MAGIC):
         raise InvalidProtobuf(f"{label} {_LFS_ADVICE}")
     proto = ModelProto()
     try:
@@ -118,6 +118,6 @@ class TensorReader:
             content = np.memmap(path, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
         except OSError as error:
             raise NoSuchFile(f"cannot read {path}: {error.strerror}") from error
-        if content[: len(_LFS_POINTER)].tobytes() == _LFS_POINTER:
+        if content[: len(LFS_MAGIC)].tobytes() == LFS_MAGIC:
             raise InvalidGraph(f"{path} {_LFS_ADVICE}")
         return np.asarray(content)

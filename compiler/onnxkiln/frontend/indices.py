@@ -32,7 +32,7 @@ def checked_size(size: Size) -> Size:
     """`size`, as the length of an axis."""
     if from_data(size):
         return ops.name_size(size)
-    control.check(1 - sizes.less(size, 0), "a size would be {0}", size)
+    control.check(sizes.less_equal(0, size), "a size would be {0}", size)
     return size
 
 

@@ -100,5 +100,5 @@ def _power_of_two(x: Value, saturate: bool, round_mode: str) -> Value:
     code = ((bits + carries[round_mode]) >> mantissa) - (bias - 127)
     code = ops.where(tiny, code - 32, code)
     if saturate:
-        return ops.where(x.apply("isnan", x), 255, ops.minimum(ops.maximum(code, 0), 254))
+        return ops.where(x.apply("isnan", x), 255, ops.clamp(code, 0, 254))
     return ops.where((code < 0) | (code > 254), 255, code)

@@ -8,11 +8,11 @@ A keyword called `node` receives the `Site`. Several results are returned as a t
 from __future__ import annotations
 
 import importlib
-import inspect
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from inspect import Parameter, signature
 from typing import Any, TypeAlias, TypeVar
 
 from onnxkiln_passes.ir import ops
@@ -52,25 +52,29 @@ class Converter:
     function: Callable[..., Any]
 
     @cached_property
-    def _parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.function).parameters
+    def _parameters(self) -> tuple[list[Parameter], dict[str, Parameter], set[object]]:
+        """The inputs, the attributes, and every kind of parameter that the function has."""
+        every = signature(self.function).parameters.values()
+        named = [p for p in every if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        return (
+            named,
+            {p.name: p for p in every if p.kind is p.KEYWORD_ONLY},
+            {p.kind for p in every},
+        )
 
     def __call__(
         self, inputs: Sequence[Any], attributes: Mapping[str, Any], site: Site
     ) -> tuple[Any, ...]:
-        parameters = self._parameters.values()
-        named = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        keywords = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
-        kinds = {p.kind for p in parameters}
+        named, keywords, kinds = self._parameters
         arguments = [*inputs, *[None] * (len(named) - len(inputs))]
-        if inspect.Parameter.VAR_POSITIONAL not in kinds:
+        if Parameter.VAR_POSITIONAL not in kinds:
             extra = [x for x in arguments[len(named) :] if x is not None]
             require(not extra, f"it takes at most {len(named)} inputs")
             del arguments[len(named) :]
         for k, parameter in enumerate(named):
             arguments[k] = _argument(parameter, arguments[k])
         given = {**attributes, **({"node": site} if "node" in keywords else {})}
-        if inspect.Parameter.VAR_KEYWORD not in kinds:
+        if Parameter.VAR_KEYWORD not in kinds:
             for name in given:
                 require(name in keywords, f"it has no attribute {name!r}")
         for name, parameter in keywords.items():
@@ -80,7 +84,7 @@ class Converter:
         return results if type(results) is tuple else (results,)
 
 
-def _argument(parameter: inspect.Parameter, value: Any) -> Any:
+def _argument(parameter: Parameter, value: Any) -> Any:
     wanted = str(parameter.annotation).removesuffix(" | None")
     if value is None:
         optional = parameter.default is not parameter.empty or wanted != str(parameter.annotation)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from .dtypes import Array
 from .graph import Block, Function, Node, Origin, Type, Value
 from .sizes import Size, Symbol
 from .term import free_symbols
@@ -24,6 +25,9 @@ class Builder:
     assumptions: list[tuple[Size, Size]] = field(default_factory=list)
     # The symbols that have been read from data so far, by what each was read from.
     readings: ChainMap[Hashable, Size] = field(default_factory=ChainMap)
+    # What ops gave for operands that they had before. A model's layers repeat the same few.
+    types: dict[Hashable, Type] = field(default_factory=dict)
+    folded: dict[Hashable, Array] = field(default_factory=dict)
 
     def once(self, source: Hashable, read: Callable[[], Size]) -> Size:
         """One symbol for every use of one number, so that they are provably equal."""

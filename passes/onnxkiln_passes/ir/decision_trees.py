@@ -41,4 +41,4 @@ def forest(
     for _ in range(depth):
         at = descend(lambda k: ops.gather(table, at + k), lambda c: ops.gather(keys, rows, c))
     leaves = ops.expand(ops.gather(table, at + LEAF), rows.shape)
-    return ops.squeeze(ops.reduce(ops.gather(weights, leaves), combine, [2]), [2])
+    return ops.collapse(ops.gather(weights, leaves), combine, [2])

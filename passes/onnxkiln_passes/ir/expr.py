@@ -49,7 +49,7 @@ class Buffer:
     mutable: bool = False
 
     def __getitem__(self, index: Size | Sequence[Size]) -> Load:
-        return Load(self, tuple(index) if isinstance(index, Sequence) else (index,))
+        return Load(self, (index,) if isinstance(index, int | Poly) else tuple(index))
 
 
 class Load(Expr):

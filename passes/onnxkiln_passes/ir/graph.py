@@ -53,6 +53,12 @@ class Value(Arithmetic):
     def count(self) -> Size:
         return sizes.product(self.shape)
 
+    @property
+    def held_sizes(self) -> Shape:
+        """The elements of a constant that holds sizes. Any other value has none."""
+        data = self.data
+        return tuple(data.flat) if data is not None and data.dtype == object else ()
+
     def apply(self, name: str, *operands: Any, to: DType | None = None) -> Self:
         from .ops import apply
 

@@ -50,9 +50,9 @@ class _Machine:
     def read(self, value: Value) -> Array:
         if value.data is None:
             return self.arrays[value]
-        if value.data.dtype != object:
+        if not value.held_sizes:
             return value.data
-        items = np.array(self.resolve(tuple(value.data.flat)), object)
+        items = np.array(self.resolve(value.held_sizes), object)
         return settle(items.reshape(value.data.shape), value.dtype)
 
     def bind(

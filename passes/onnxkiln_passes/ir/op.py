@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,7 +14,7 @@ from .evaluate import evaluate, settle, static
 from .expr import Buffer, Const, Expr, Formula, const, when
 from .graph import Block, Function, Node, Type, Value
 from .scalars import NotConstantError
-from .sizes import Shape, ravel
+from .sizes import Shape, product, ravel
 
 OPS: dict[str, Op] = {}
 
@@ -63,14 +63,26 @@ class TensorOp(Op):
         raise NotImplementedError
 
     def __call__(self, *operands: Value, **attrs: Any) -> Value:
-        type_ = self.result_type(operands, attrs)
+        types, call = current().types, (self, *[x.type for x in operands], *attrs.items())
+        if (type_ := types.get(call)) is None:
+            type_ = types[call] = self.result_type(operands, attrs)
         if not isinstance(self, Composite) and all(x.data is not None for x in operands):
-            # An error is left to run time, where the branch that holds it may never be taken.
-            with contextlib.suppress(NotConstantError, IRError):
-                symbolic = any(x.data is not None and x.data.dtype == object for x in operands)
-                if Value(type_).count in range((_EAGER_SIZES if symbolic else EAGER_ELEMENTS) + 1):
-                    return Value(type_, data=self.compute(operands, attrs))
+            most = _EAGER_SIZES if any(x.held_sizes for x in operands) else EAGER_ELEMENTS
+            if isinstance(count := product(type_.shape), int) and 0 <= count <= most:
+                # An error is left to run time, where the branch that holds it may never be taken.
+                with contextlib.suppress(NotConstantError, IRError):
+                    return Value(type_, data=self._fold(call, operands, attrs))
         return self.append(operands, attrs, [type_])[0]
+
+    def _fold(self, call: Hashable, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Array:
+        arrays = [x.data for x in operands if x.data is not None]
+        if any(array.size > EAGER_ELEMENTS for array in arrays):
+            return self.compute(operands, attrs)
+        contents = [(x.held_sizes or a.tobytes(), a.strides) for x, a in zip(operands, arrays)]
+        folded, key = current().folded, (call, *contents)
+        if key not in folded:
+            folded[key] = self.compute(operands, attrs)
+        return folded[key]
 
 
 class FormulaOp(TensorOp):
@@ -125,10 +137,9 @@ class Irregular(TensorOp):
     def compute(self, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Array:
         dtype, shape = self.result_type(operands, attrs)
         static(shape)
-        arrays = [x.data for x in operands if x.data is not None]
-        if any(array.dtype == object for array in arrays):
+        if any(x.held_sizes for x in operands):
             raise NotConstantError
-        return settle(self.numpy(*arrays, **attrs), dtype)
+        return settle(self.numpy(*(x.data for x in operands), **attrs), dtype)
 
 
 def buffers(values: Sequence[Value]) -> list[Buffer]:

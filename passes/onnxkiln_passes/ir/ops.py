@@ -189,6 +189,10 @@ exp, log, sqrt, tanh, sigmoid = (
 )
 
 
+def clamp(x: Value, low: Value | float, high: Value | float) -> Value:
+    return minimum(maximum(x, low), high)
+
+
 def equal(a: Value, b: Value | float) -> Value:
     if a.dtype.name == "string" and isinstance(b, Value):
         a, b = a.bitcast(I64), b.bitcast(I64)
@@ -242,7 +246,9 @@ def narrow(x: Value, axis: int, start: Size, count: Size, step: Size = 1) -> Val
 
 def _require_sizes(x: Value) -> Value:
     for size in x.shape:
-        control.check(1 - sizes.less(size, 0), "the input is too small: a size would be {0}", size)
+        control.check(
+            sizes.less_equal(0, size), "the input is too small: a size would be {0}", size
+        )
     return x
 
 
@@ -251,6 +257,15 @@ def pad(x: Value, pads: Sequence[tuple[Size, Size]], fill: Value | float = 0) ->
         return x
     fill = reshape(fill, ()) if isinstance(fill, Value) else constant(fill, x.dtype)
     return _require_sizes(_move(p.pad, x, fill, pads=tuple(pads)))
+
+
+def pad_axis(x: Value, axis: int, before: Size, after: Size, fill: Value | float = 0) -> Value:
+    return pad(x, put([(0, 0)] * x.rank, normalize_axis(axis, x.rank), (before, after)), fill)
+
+
+def pad_to(x: Value, axis: int, length: Size, fill: Value | float = 0) -> Value:
+    """`x` with the end of one axis padded or cut, to this length."""
+    return pad_axis(x, axis, 0, length - x.shape[axis], fill)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
@@ -307,6 +322,11 @@ def reduce(x: Value, combine: str, axes: Iterable[int]) -> Value:
     return widened(p.reduce, x, combine=combine, axes=axes) if axes else x
 
 
+def collapse(x: Value, combine: str, axes: Sequence[int]) -> Value:
+    """As `reduce`, but the axes go."""
+    return squeeze(reduce(x, combine, axes), axes)
+
+
 def mean(x: Value, axes: Iterable[int]) -> Value:
     axes = normalize_axes(axes, x.rank)
     count = from_size(sizes.product(p.take(x.shape, axes)), widen(x).dtype)
@@ -320,7 +340,7 @@ def cumulate(x: Value, combine: str, axis: int) -> Value:
 def sort(x: Value, count: Size | None = None, *, descending: bool = False) -> Value:
     """The positions of the first `count` elements in stable order, along the last axis."""
     count = x.shape[-1] if count is None else count
-    fits = sizes.all_of([sizes.less(-1, count), 1 - sizes.less(x.shape[-1], count)])
+    fits = sizes.all_of([sizes.less(-1, count), sizes.less_equal(count, x.shape[-1])])
     control.check(fits, "cannot take {0} of {1} elements", count, x.shape[-1])
     return irregular.sort(widen(x), count=count, descending=descending)
 

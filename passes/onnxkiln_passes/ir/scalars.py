@@ -64,7 +64,7 @@ SCALARS: dict[str, Scalar] = {
     "abs": Scalar(np.abs, 1, _NUMBER, symbolic=lambda a: sizes.maximum(a, -a)),
     "equal": Scalar(np.equal, 2, _ANY, True, sizes.equal),
     "less": Scalar(np.less, 2, _NUMBER, True, sizes.less),
-    "less_equal": Scalar(np.less_equal, 2, _NUMBER, True, lambda a, b: 1 - sizes.less(b, a)),
+    "less_equal": Scalar(np.less_equal, 2, _NUMBER, True, sizes.less_equal),
     "isnan": Scalar(np.isnan, compares=True),
     "and": Scalar(np.bitwise_and, 2, _BITS, symbolic=sizes.minimum),
     "or": Scalar(np.bitwise_or, 2, _BITS, symbolic=sizes.maximum),

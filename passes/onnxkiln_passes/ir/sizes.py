@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 from .errors import require
@@ -28,7 +28,7 @@ class Atom(Term):
         """Sizes known to be at least (`upper`) or at most this atom."""
         return ()
 
-    @property
+    @cached_property
     def size(self) -> Poly:
         return Poly((((self,), 1),))
 
@@ -153,6 +153,10 @@ class Poly(Term):
         return other - self * (other // self)
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         def show(monomial: Monomial, factor: int) -> str:
             return "*".join(map(str, monomial if factor == 1 and monomial else (factor, *monomial)))
 
@@ -220,11 +224,8 @@ def _collect(pairs: Iterable[tuple[Monomial, int]]) -> Size:
     sums: dict[Monomial, int] = {}
     for monomial, factor in pairs:
         sums[monomial] = sums.get(monomial, 0) + factor
-    kept = [term for term in sums.items() if term[1]]
-    if not any(monomial for monomial, _ in kept):
-        return kept[0][1] if kept else 0
-    kept.sort(key=lambda term: _rank(term[0]), reverse=True)
-    return Poly(tuple(kept))
+    kept = [(m, sums[m]) for m in sorted(sums, key=_rank, reverse=True) if sums[m]]
+    return Poly(tuple(kept)) if kept and kept[0][0] else sums.get((), 0)
 
 
 @lru_cache(maxsize=_REMEMBERED)
@@ -307,6 +308,7 @@ def ceil_divide(a: Size, b: Size) -> Size:
     return (a + b - 1) // b
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` can be proved."""
     return _never_negative(b - a, 8)
@@ -325,23 +327,26 @@ def _lower_bounds(size: Size) -> list[Size]:
     for kind in (Quotient, Atom):
         for monomial, factor in terms(size):
             for atom in monomial:
+                if not isinstance(atom, kind):
+                    continue
+                bounds = atom.bounds(upper=factor < 0)
                 others = _without(monomial, (atom,)) or ()
-                if not isinstance(atom, kind) or any(other.low < 0 for other in others):
+                if not (bounds or isinstance(atom, Quotient)) or any(x.low < 0 for x in others):
                     continue
                 weight = _collect([(others, factor)])
-                rest = size - weight * atom.size
-                if bounds := atom.bounds(upper=factor < 0):
+                rest = _collect(term for term in terms(size) if term[0] != monomial)
+                if not isinstance(atom, Quotient):
                     return [rest + weight * bound for bound in bounds]
-                if isinstance(atom, Quotient):
-                    scaled = atom.dividend if factor < 0 else atom.dividend - atom.divisor + 1
-                    if isinstance(atom.divisor, int):
-                        return [rest * atom.divisor + weight * scaled]
-                    times, left = _divide(weight, atom.divisor)
-                    if left == 0:
-                        return [rest + times * scaled]
+                scaled = atom.dividend if factor < 0 else atom.dividend - atom.divisor + 1
+                if isinstance(atom.divisor, int):
+                    return [rest * atom.divisor + weight * scaled]
+                times, left = _divide(weight, atom.divisor)
+                if left == 0:
+                    return [rest + times * scaled]
     return []
 
 
+@lru_cache(maxsize=_REMEMBERED, typed=True)
 def _extreme(is_max: bool, a: Size, b: Size) -> Size:
     for small, large in ((a, b), (b, a)):
         if at_most(small, large):
@@ -361,10 +366,16 @@ def clamp(size: Size, low: Size, high: Size) -> Size:
     return minimum(maximum(size, low), high)
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def less(a: Size, b: Size) -> Size:
     return clamp(b - a, 0, 1)
 
 
+def less_equal(a: Size, b: Size) -> Size:
+    return 1 - less(b, a)
+
+
+@lru_cache(maxsize=_REMEMBERED)
 def equal(a: Size, b: Size) -> Size:
     return 1 - less(a, b) - less(b, a)
 

@@ -31,7 +31,7 @@ class Term:
             term = object.__new__(cls)
             term.__dict__.update(zip(cls.__match_args__, parts), parts=parts)
             term.children = term.find_children()
-            term.free = _NONE.union(*[child.free for child in term.children])
+            term.free = _free_in(term.children)
             term.derive()
             _TERMS[key] = weakref.ref(term, partial(_TERMS.pop, key))
         return term
@@ -78,7 +78,16 @@ def terms_in(part: Any) -> list[Term]:
 
 
 def free_symbols(part: Any) -> frozenset[Symbol]:
-    return _NONE.union(*[term.free for term in terms_in(part)])
+    return _free_in(terms_in(part))
+
+
+def _free_in(terms: list[Term]) -> frozenset[Symbol]:
+    free = _NONE
+    for term in terms:
+        # Most terms can share a child's set, which saves making one and collecting it.
+        if not term.free <= free:
+            free = term.free if free <= term.free else free | term.free
+    return free
 
 
 def walk(part: Any, descend: Callable[[Term], object] = lambda _: True) -> Iterator[Term]:
@@ -94,22 +103,30 @@ def walk(part: Any, descend: Callable[[Term], object] = lambda _: True) -> Itera
                 stack += term.children[::-1]
 
 
+class _Replacer:
+    def __init__(self, mapping: Mapping[Any, Any], touches: Callable[[Term], object]) -> None:
+        self.done, self.touches = dict(mapping), touches
+
+    def visit(self, item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(map(self.visit, item))
+        if not isinstance(item, Term) or not self.touches(item):
+            return item
+        if item not in self.done:
+            self.done[item] = item.rebuild(*map(self.visit, item.parts))
+        return self.done[item]
+
+
 def replace(part: Any, mapping: Mapping[Any, Any], touches: Callable[[Term], object]) -> Any:
     """`part` with terms swapped and simplified again. Only terms that `touches` are entered."""
-    done = dict(mapping)
+    return _Replacer(mapping, touches).visit(part)
 
-    def visit(item: Any) -> Any:
-        if isinstance(item, tuple):
-            return tuple(map(visit, item))
-        if not isinstance(item, Term) or not touches(item):
-            return item
-        if item not in done:
-            done[item] = item.rebuild(*map(visit, item.parts))
-        return done[item]
 
-    return visit(part)
+def substitution(sizes: Mapping[Symbol, Size]) -> Callable[[Any], Any]:
+    """`substitute` for many parts, whose shared terms are then rebuilt once."""
+    return _Replacer(sizes, lambda term: not term.free.isdisjoint(sizes)).visit
 
 
 def substitute(part: Any, sizes: Mapping[Symbol, Size]) -> Any:
     """A size, formula or nested tuple of them, with sizes in place of some free symbols."""
-    return replace(part, sizes, lambda term: not term.free.isdisjoint(sizes))
+    return substitution(sizes)(part)

@@ -9,8 +9,7 @@ from .term import free_symbols
 
 def constant_symbols(user: Node | Block) -> frozenset[Symbol]:
     """The symbols among the elements of constant operands."""
-    arrays = [x.data for x in user.operands if x.data is not None and x.data.dtype == object]
-    return free_symbols(tuple(tuple(array.flat) for array in arrays))
+    return free_symbols(tuple(x.held_sizes for x in user.operands))
 
 
 def symbols_read(node: Node) -> frozenset[Symbol]:

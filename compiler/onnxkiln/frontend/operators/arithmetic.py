@@ -51,10 +51,6 @@ def like(result: Value, x: Value) -> Value:
     return ops.demote(result, x.dtype).astype(x.dtype)
 
 
-def clamp(x: Value, low: Value | float, high: Value | float) -> Value:
-    return ops.minimum(ops.maximum(x, low), high)
-
-
 def floor_mod(a: Value, b: Value | float) -> Value:
     """The remainder with the sign of `b`, which is positive."""
     rest = ops.apply("rem", a, b)
@@ -149,7 +145,7 @@ _LARGEST_FLOAT = 3.4028234663852886e38
 
 @converts("Clip")
 def clip_6(x: Value, *, min: float = -_LARGEST_FLOAT, max: float = _LARGEST_FLOAT) -> Value:
-    return clamp(x, min, max)
+    return ops.clamp(x, min, max)
 
 
 @converts("Clip", since=11)
@@ -197,7 +193,7 @@ def celu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @converts("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return clamp(x * alpha + beta, 0, 1)
+    return ops.clamp(x * alpha + beta, 0, 1)
 
 
 @converts("HardSwish")

@@ -45,13 +45,11 @@ def attention(
     wide = F64 if softmax_precision and dtype_of(softmax_precision) is F64 else dtype
     scores = Scores(q.astype(wide), k.astype(wide), scale, max(softcap, 0.0))
     if mask is not None:
-        is_bool = mask.dtype is BOOL
         mask = ops.reshape(mask, mask.shape or [1])
-        pads = [*[(0, 0)] * (mask.rank - 1), (0, k.shape[2] - mask.shape[-1])]
-        if is_bool:
-            scores.restrict(ops.pad(mask, pads, False))
+        if mask.dtype is BOOL:
+            scores.restrict(ops.pad_to(mask, -1, k.shape[2], False))
         else:
-            scores.add(ops.pad(mask.astype(scores.q.dtype), pads, -math.inf))
+            scores.add(ops.pad_to(mask.astype(scores.q.dtype), -1, k.shape[2], -math.inf))
     start = ops.from_size(0 if past_key is None else past_key.shape[2], I32)
     if key_lengths is not None:
         scores.restrict(positions(k.shape[2], 3) < per_batch(key_lengths))
@@ -109,7 +107,7 @@ def rotary_embedding(
     require(heads.rank == 4, "the input must have 3 or 4 axes")
     width = rotary_embedding_dim or heads.shape[3]
     control.check(
-        1 - sizes.less(heads.shape[3], width), "cannot rotate {0} of {1}", width, heads.shape[3]
+        sizes.less_equal(width, heads.shape[3]), "cannot rotate {0} of {1}", width, heads.shape[3]
     )
     if position_ids is not None:
         cos, sin = ops.gather(cos, position_ids), ops.gather(sin, position_ids)

@@ -99,13 +99,12 @@ def scan_8(
         if lengths is not None:
             length = control.bind_dim(ops.gather(lengths, ops.from_size(row)), signed=False)
             control.check(
-                1 - sizes.less(longest, length), "length {0} is over {1}", length, longest
+                sizes.less_equal(length, longest), "length {0} is over {1}", length, longest
             )
         series = [ops.require_shape(x, put(x.shape, 0, longest)) for x in own[count:]]
         series = _directed([ops.narrow(x, 0, 0, length) for x in series], directions)
         results = _scan(body, own[:count], series)
-        rest = (0, longest - length)
-        stacks = [ops.pad(x, put([(0, 0)] * x.rank, 0, rest)) for x in results[count:]]
+        stacks = [ops.pad_axis(x, 0, 0, longest - length) for x in results[count:]]
         return control.Iteration([], [*results[:count], *stacks])
 
     return control.loop(batch, [], one)

@@ -13,7 +13,7 @@ from onnxkiln_passes.ir.sizes import Size
 
 from ..indices import along, element, ramp, single, size_of
 from ..registry import Site, Static, converts
-from .arithmetic import clamp, like
+from .arithmetic import like
 from .reductions import sum_over
 from .warping import linear_taps, weighted_taps
 from .windows import channels_first, channels_last
@@ -115,7 +115,9 @@ def roi_align(
             place = place + inner * extent / ops.from_size(samples[-1], box.dtype)
             last = ops.from_size(space[axis] - 1, box.dtype)
             near = (place >= -1) & (place <= last + 1)
-            taps.append([(k, ops.where(near, w, 0)) for k, w in linear_taps(clamp(place, 0, last))])
+            taps.append(
+                [(k, ops.where(near, w, 0)) for k, w in linear_taps(ops.clamp(place, 0, last))]
+            )
         first, *others = weighted_taps(pixels, [element(images, region)], taps)
         if mode == "max":
             peak = ops.reduce(reduce(ops.maximum, others, first), "max", [2, 3])
@@ -144,13 +146,13 @@ def max_roi_pool(
             start, size = element(whole, 2 - axis), ops.from_size(x.shape[2 + axis])
             extent = ops.maximum(element(whole, 4 - axis) - start + 1, 1) / bins
             place = ramp(bins, 0, 2).astype(box.dtype)
-            low = clamp((ops.apply("floor", place * extent) + start).astype(I64), 0, size)
-            high = clamp((ops.apply("ceil", (place + 1) * extent) + start).astype(I64), 0, size)
+            low = ops.clamp((ops.apply("floor", place * extent) + start).astype(I64), 0, size)
+            high = ops.clamp((ops.apply("ceil", (place + 1) * extent) + start).astype(I64), 0, size)
             reach = _ceil_size(ops.reduce(high - low, "max", [0]).astype(box.dtype))
             # A short bin reads its last element again.
             taps = ops.maximum(ops.minimum(low + ramp(reach), high - 1), 0)
             seen = ops.gather(part, taps, axis=axis)
-            part = ops.squeeze(ops.reduce(seen, "max", [axis + 1]), [axis + 1])
+            part = ops.collapse(seen, "max", [axis + 1])
             filled = filled & along(low < high, axis, 3)
         return ops.where(filled, part, 0)
 

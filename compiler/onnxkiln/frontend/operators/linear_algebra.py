@@ -14,7 +14,7 @@ from onnxkiln_passes.ir.sizes import Size
 from ..indices import ramp
 from ..registry import converts
 from .arithmetic import as_float, like
-from .reductions import arg_extreme, sum_over
+from .reductions import arg_extreme
 
 
 @converts("MatMul")
@@ -55,7 +55,7 @@ class _Labelled(NamedTuple):
 
     def summed_except(self, needed: Collection[str]) -> _Labelled:
         axes = [axis for axis, label in enumerate(self.labels) if label not in needed]
-        value = ops.squeeze(sum_over(self.value, axes), axes)
+        value = ops.collapse(self.value, "add", axes)
         return _Labelled(value, [label for label in self.labels if label in needed])
 
 

@@ -9,7 +9,6 @@ from onnxkiln_passes.ir import composites, ops
 from onnxkiln_passes.ir.dtypes import F64
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
-from onnxkiln_passes.ir.primitives import put
 
 from ..indices import along, ramp
 from ..registry import Site, converts
@@ -40,11 +39,8 @@ def _as_matrix(normalize: Callable[..., Value], x: Value, *, axis: int = 1) -> V
     return ops.reshape(normalize(flatten(x, axis=axis)), x.shape)
 
 
-for _op_type, _function in {
-    "Softmax": softmax,
-    "LogSoftmax": log_softmax,
-    "Hardmax": hardmax,
-}.items():
+_BY_AXIS = {"Softmax": softmax, "LogSoftmax": log_softmax, "Hardmax": hardmax}
+for _op_type, _function in _BY_AXIS.items():
     converts(_op_type)(partial(_as_matrix, _function))
     converts(_op_type, since=13)(_function)
 
@@ -65,6 +61,10 @@ def _stashed(x: Value, stash_type: int) -> Value:
 def _variance(x: Value, axes: Sequence[int]) -> Value:
     centred = x - ops.mean(x, axes)
     return ops.mean(centred * centred, axes)
+
+
+def inverse_rms(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    return 1 / ops.sqrt(ops.mean(x * x, axes) + epsilon)
 
 
 @converts("BatchNormalization")
@@ -140,7 +140,8 @@ def layer_normalization(
     result = like(_affine(composites.layer_norm(wide, axes=axes, epsilon=epsilon), scale, bias), x)
     if not node.wants(1) and not node.wants(2):
         return (result,)
-    statistics = ops.mean(wide, axes), 1 / ops.sqrt(_variance(wide, axes) + epsilon)
+    mean = ops.mean(wide, axes)
+    statistics = mean, inverse_rms(wide - mean, axes, epsilon)
     return result, *(value.astype(dtype_of(stash_type)) for value in statistics)
 
 
@@ -171,6 +172,6 @@ def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 def lrn(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    squares = ops.pad(x * x, put([(0, 0)] * x.rank, 1, ((size - 1) // 2, size // 2)))
-    sums = ops.squeeze(sum_over(ops.window(squares, 1, size), [-1]), [-1])
+    squares = ops.pad_axis(x * x, 1, (size - 1) // 2, size // 2)
+    sums = ops.collapse(ops.window(squares, 1, size), "add", [-1])
     return x / ops.apply("pow", sums * (alpha / size) + bias, beta)

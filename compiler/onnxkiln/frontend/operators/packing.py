@@ -24,18 +24,20 @@ def bit_fields(words: Value, bits: int) -> Value:
     return ops.reshape(fields, (*words.shape[:-1], words.shape[-1] * count))
 
 
+def _powers(base: int, count: int) -> Value:
+    return ops.constant([base**k for k in range(count)], U64)
+
+
 def _digits(x: Value, base: int, count: int) -> Value:
-    powers = ops.constant([base**k for k in range(count)], U64)
-    digits = ops.apply("rem", ops.unsqueeze(x.astype(U64), [-1]) / powers, base)
+    digits = ops.apply("rem", ops.unsqueeze(x.astype(U64), [-1]) / _powers(base, count), base)
     return ops.reshape(digits, (*x.shape[:-1], x.shape[-1] * count))
 
 
 def _join(digits: Value, base: int, count: int, numbers: Size) -> Value:
     """`numbers` numbers of `count` digits. Missing digits are zero, and spare ones are dropped."""
-    pads = [*[(0, 0)] * (digits.rank - 1), (0, numbers * count - digits.shape[-1])]
-    grouped = ops.reshape(ops.pad(digits.astype(U64), pads), (*digits.shape[:-1], numbers, count))
-    powers = ops.constant([base**k for k in range(count)], U64)
-    return ops.squeeze(ops.reduce(grouped * powers, "add", [-1]), [-1])
+    whole = ops.pad_to(digits.astype(U64), -1, numbers * count)
+    grouped = ops.reshape(whole, (*digits.shape[:-1], numbers, count))
+    return ops.collapse(grouped * _powers(base, count), "add", [-1])
 
 
 def _layout(bits: int, radix: int, group_size: int) -> tuple[int, int, int]:

@@ -102,7 +102,7 @@ class _Layer:
         return ops.narrow(x, -1, first * self.hidden, count * self.hidden)
 
     def clipped(self, x: Value) -> Value:
-        return x if self.clip is None else arithmetic.clamp(x, -self.clip, self.clip)
+        return x if self.clip is None else ops.clamp(x, -self.clip, self.clip)
 
     def weights(self, ways: range) -> tuple[Value, Value, Value]:
         """R transposed, the input's bias and the state's bias."""

@@ -10,7 +10,6 @@ from typing import TypeAlias
 from onnxkiln_passes.ir import ops, sizes
 from onnxkiln_passes.ir.dtypes import I32, I64
 from onnxkiln_passes.ir.graph import Value
-from onnxkiln_passes.ir.primitives import put
 from onnxkiln_passes.ir.sizes import Shape
 
 from ..indices import flip, known, marks, on_axis, ramp, single
@@ -102,7 +101,7 @@ def _cumulate(
     def build(axis: int) -> Value:
         running = ops.cumulate(flip(x, axis) if reverse else x, combine, axis)
         if exclusive:
-            running = ops.pad(running, put([(0, 0)] * x.rank, axis, (1, -1)), int(combine == "mul"))
+            running = ops.pad_axis(running, axis, 1, -1, int(combine == "mul"))
         return flip(running, axis) if reverse else running
 
     return on_axis(single(axis), x.rank, build)

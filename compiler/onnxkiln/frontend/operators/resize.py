@@ -16,7 +16,7 @@ from onnxkiln_passes.ir.sizes import Size
 
 from ..indices import along, checked_size, element, ramp, single, size_of
 from ..registry import Static, converts
-from .arithmetic import clamp, like
+from .arithmetic import like
 from .reductions import sum_over
 
 
@@ -81,8 +81,10 @@ class _Method:
                 require(other == "asymmetric", f"{other!r} is not a coordinate transformation")
                 return place / scale
 
-    def rounded(self, source: Value) -> Value:
+    def rounded(self, source: Value, scale: Value) -> Value:
         match self.nearest_mode:
+            case "simple":  # ONNX Runtime's name for the one way before opset 11.
+                return ops.where(scale < 1, ops.apply("ceil", source), _floor(source))
             case "round_prefer_floor":
                 return ops.apply("ceil", source - 0.5)
             case "round_prefer_ceil":
@@ -100,7 +102,7 @@ class _Method:
         if factor == 1:
             return 1
         if transformation in ("asymmetric", "tf_half_pixel_for_nn"):
-            exact = self.nearest_mode == "floor"
+            exact = self.nearest_mode in ("floor", "simple")
         else:
             exact = "half_pixel" in transformation and self.nearest_mode.startswith("round")
         return factor if exact and self.mode == "nearest" else None
@@ -113,21 +115,21 @@ class _Method:
             return ops.reshape(copies, put(x.shape, at, axis.after))
 
         def read(place: Value) -> Value:
-            return ops.gather(x, clamp(place.astype(I64), 0, last), axis=at)
+            return ops.gather(x, ops.clamp(place.astype(I64), 0, last), axis=at)
 
         source = self.sources(axis)
         if self.mode == "nearest":
-            place = self.rounded(source)
+            place = self.rounded(source, axis.scale)
             if not self.crops and axis.scale.data is None:
                 place = ops.where(ops.equal(axis.scale, 1), ramp(axis.after).astype(F32), place)
             return read(place)
         if self.mode == "linear" and not self.antialias:
-            source = clamp(source, 0, last.astype(F32))
+            source = ops.clamp(source, 0, last.astype(F32))
             share = along(source - _floor(source), at, x.rank).astype(x.dtype)
             return read(_floor(source)) * (1 - share) + read(_floor(source) + 1) * share
         places, weights = self._taps(ops.unsqueeze(source, [1]), axis)
         weights = ops.reshape(weights, [*weights.shape, *[1] * (x.rank - 1 - at)])
-        return ops.squeeze(sum_over(read(places) * weights.astype(x.dtype), [at + 1]), [at + 1])
+        return ops.collapse(read(places) * weights.astype(x.dtype), "add", [at + 1])
 
     def _taps(self, source: Value, axis: _Axis) -> tuple[Value, Value]:
         """The positions and weights that make each element of the output."""
@@ -206,7 +208,7 @@ def resize(
         outside = (source < 0) | (source > ops.from_size(plan.before - 1, F32))
         y = ops.where(outside, method.extrapolation_value, y)
     if interpolates and x.dtype.is_integer:
-        y = clamp(ops.apply("round", y), *x.dtype.limits)
+        y = ops.clamp(ops.apply("round", y), *x.dtype.limits)
     return like(y, x)
 
 
@@ -215,7 +217,7 @@ def resize(
 def resize_10(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     legacy: dict[str, Any] = {
         "coordinate_transformation_mode": "asymmetric",
-        "nearest_mode": "floor",
+        "nearest_mode": "simple",
     }
     return resize(x, None, scales, mode=mode.replace("bilinear", "linear"), **legacy)
 

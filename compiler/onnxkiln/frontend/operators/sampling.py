@@ -98,7 +98,7 @@ def multinomial(
     total = ops.narrow(bounds, 1, logits.shape[1] - 1, 1)
     points = _uniform((logits.shape[0], sample_size), seed, F64) * total
     passed = ops.unsqueeze(bounds, [1]) <= ops.unsqueeze(points, [2])
-    return ops.squeeze(ops.reduce(passed.astype(I64), "add", [2]), [2]).astype(dtype_of(dtype))
+    return ops.collapse(passed.astype(I64), "add", [2]).astype(dtype_of(dtype))
 
 
 @converts("Dropout", since=7)

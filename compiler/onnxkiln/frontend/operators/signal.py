@@ -11,7 +11,6 @@ from onnxkiln_passes.ir import control, ops, sizes
 from onnxkiln_passes.ir.dtypes import F64, I64
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
-from onnxkiln_passes.ir.primitives import put
 from onnxkiln_passes.ir.sizes import Size
 
 from ..indices import checked_position, checked_size, on_axis, ramp, single, size_of
@@ -63,11 +62,6 @@ def _transform(x: Value, sign: int) -> Value:
     return ops.reshape(ops.move_axis(y, -3, -2), [*batch, length, 2])
 
 
-def _fitted(x: Value, length: Size) -> Value:
-    """Cut, or padded with zeros, along the axis before the last."""
-    return ops.pad(x, put([(0, 0)] * x.rank, x.rank - 2, (0, length - x.shape[-2])))
-
-
 def _is_own_mirror(length: Size) -> Value:
     """Marks the first and the middle frequency."""
     doubled = ramp(length, 0, 2) * 2
@@ -94,11 +88,11 @@ def _dft(x: Value, length: Size | None, inverse: int, onesided: int) -> Value:
     if length is None:
         length = 2 * (given - 1) if inverse and onesided else given
     length = checked_size(length)
-    wide = _fitted(ops.widen(x), length)
+    wide = ops.pad_to(ops.widen(x), -2, length)
     if not inverse:
         spectrum = _transform(wide, -1)
         spectrum = _with_real_bins_settled(spectrum) if parts == 1 else spectrum
-        return like(_fitted(spectrum, length // 2 + 1) if onesided else spectrum, x)
+        return like(ops.pad_to(spectrum, -2, length // 2 + 1) if onesided else spectrum, x)
     if onesided:
         mirrored = ops.where(ramp(length, 0, 2) * 2 < ops.from_size(length), wide * 2, 0)
         wide = ops.where(_is_own_mirror(length), wide, mirrored)

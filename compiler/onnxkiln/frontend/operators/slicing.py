@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 from onnxkiln_passes.ir import control, ops, sizes
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
-from onnxkiln_passes.ir.primitives import put
 from onnxkiln_passes.ir.sizes import LARGEST, Shape, Size
 
 from ..indices import along, checked_size, from_data, ramp, shortened, single, spread, wrapped
 from ..registry import Site, Static, converts
-from .arithmetic import clamp, floor_mod
+from .arithmetic import floor_mod
 from .constants import step_count
 
 
@@ -62,7 +62,7 @@ def slice_(x: Value, starts: Static, ends: Static, axes: Static = (), steps: Sta
     return x
 
 
-def split_into(x: Value, axis: int, lengths: Shape) -> tuple[Value, ...]:
+def split_into(x: Value, axis: int, lengths: Sequence[Size]) -> tuple[Value, ...]:
     lengths = tuple(map(checked_size, lengths))
     total, length = sizes.total(lengths), x.shape[axis]
     control.check(sizes.equal(total, length), "the parts add up to {0}, not {1}", total, length)
@@ -104,18 +104,18 @@ def pad(
         return ops.relabel(padded, [shortened(size) for size in padded.shape])
     for axis, (before, after) in enumerate(zip(*sides)):
         if (before, after) != (0, 0):
-            x = _pad_axis(x, axis, before, after, mode)
+            x = _extend(x, axis, before, after, mode)
     return x
 
 
-def _pad_axis(x: Value, axis: int, before: Size, after: Size, mode: str) -> Value:
+def _extend(x: Value, axis: int, before: Size, after: Size, mode: str) -> Value:
     """Negative pads crop first, and what is left is repeated."""
     total = checked_size(x.shape[axis] + before + after)
     cut = sizes.maximum(-before, 0)
     length = checked_size(x.shape[axis] - cut - sizes.maximum(-after, 0))
     place = ramp(total) - ops.from_size(sizes.maximum(before, 0))
     if mode == "edge":
-        place = clamp(place, 0, ops.from_size(length - 1))
+        place = ops.clamp(place, 0, ops.from_size(length - 1))
     elif mode == "wrap":
         place = floor_mod(place, ops.from_size(sizes.maximum(length, 1)))
     else:
@@ -138,7 +138,7 @@ def center_crop_pad(x: Value, shape: Static, *, axes: Shape = ()) -> Value:
         growth = wanted - x.shape[axis]
         before = sizes.maximum(growth, 0) // 2 - sizes.maximum(-growth, 0) // 2
         before = shortened(before, signed=True)
-        x = ops.pad(x, put([(0, 0)] * x.rank, axis, (before, growth - before)))
+        x = ops.pad_axis(x, axis, before, growth - before)
     return x
 
 

@@ -16,7 +16,7 @@ from onnxkiln_passes.ir.sizes import Size
 
 from ..indices import element, ramp
 from ..registry import converts
-from .arithmetic import as_float, clamp, floor_mod, like
+from .arithmetic import as_float, floor_mod, like
 from .resize import cubic_weight
 from .windows import Windows, channels_first, channels_last
 
@@ -41,7 +41,10 @@ def _zero_outside(taps: Taps, size: Size) -> Taps:
 def weighted_taps(pixels: Value, leading: Sequence[Value], taps: Sequence[Taps]) -> list[Value]:
     """Each combination of taps, read from [*leading, *space, channels] and weighted."""
     indexed = [
-        [(clamp(place.astype(I64), 0, ops.from_size(size - 1)), weight) for place, weight in own]
+        [
+            (ops.clamp(place.astype(I64), 0, ops.from_size(size - 1)), weight)
+            for place, weight in own
+        ]
         for own, size in zip(taps, pixels.shape[len(leading) :])
     ]
     terms = []
@@ -85,7 +88,7 @@ def grid_sample(
             taps = _zero_outside(taps, size)
         elif padding_mode == "reflection":
             taps = [(_reflected(whole, low, span), weight) for whole, weight in taps]
-        every.append([(clamp(k, -1, span + 1), weight) for k, weight in taps])
+        every.append([(ops.clamp(k, -1, span + 1), weight) for k, weight in taps])
     terms = weighted_taps(channels_last(as_float(x)), [ramp(batch, 0, grid.rank - 1)], every)
     return like(channels_first(reduce(operator.add, terms)), x)
 

@@ -113,12 +113,12 @@ def convolve(
 
 def _phases(w: Value, axis: int, stride: int, dilation: int) -> Value:
     """One axis of a kernel as two: the taps, last first, and the `stride` outputs of each step."""
-    size, no_pads = w.shape[axis], [(0, 0)] * (w.rank + 1)
+    size = w.shape[axis]
     span = (size - 1) * dilation + 1
     taps = sizes.ceil_divide(span, stride)
-    spaced = ops.pad(ops.unsqueeze(w, [axis + 1]), put(no_pads, axis + 1, (0, dilation - 1)))
+    spaced = ops.pad_to(ops.unsqueeze(w, [axis + 1]), axis + 1, dilation)
     dense = ops.narrow(ops.reshape(spaced, put(w.shape, axis, size * dilation)), axis, 0, span)
-    whole = ops.pad(dense, put(no_pads[1:], axis, (0, taps * stride - span)))
+    whole = ops.pad_to(dense, axis, taps * stride)
     return flip(ops.reshape(whole, [*w.shape[:axis], taps, stride, *w.shape[axis + 1 :]]), axis)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 from onnxkiln_passes.ir import composites, control, ops, sizes
@@ -16,14 +15,8 @@ from ...attending import Scores, after, join_heads, per_batch, positions, rotate
 from ...registry import Site, Static, converts
 from ..attention import rotary_embedding
 from ..quantized_products import scaled_matmul
+from ..slicing import split_into
 from . import DOMAIN, plus
-
-
-def _parts(x: Value, widths: Sequence[Size], axis: int = -1) -> list[Value]:
-    total = sizes.total(widths)
-    control.check(sizes.equal(x.shape[axis], total), "a size is {0}, not {1}", x.shape[axis], total)
-    starts: list[Size] = [0, *accumulate(widths)]
-    return [ops.narrow(x, axis, start, width) for start, width in zip(starts, widths)]
 
 
 def _unpadded(mask: Value, scores: Scores) -> Value:
@@ -34,7 +27,7 @@ def _unpadded(mask: Value, scores: Scores) -> Value:
         # Starts that are left out are zero.
         fits = sizes.maximum(sizes.equal(mask.count, batch), sizes.equal(mask.count, 2 * batch))
         control.check(fits, "{0} key positions do not fit a batch of {1}", mask.count, batch)
-        ends, starts = _parts(ops.pad(mask, [(0, 2 * batch - mask.count)]), [batch, batch])
+        ends, starts = split_into(ops.pad_to(mask, 0, 2 * batch), 0, [batch, batch])
         return (per_batch(starts) <= key) & (key < per_batch(ends))
     if mask.rank == 4:
         return ops.narrow(ops.narrow(mask, 2, total - length, length), 3, 0, total) > 0
@@ -68,9 +61,9 @@ def _self_attention(
     require(not do_rotary, "do_rotary is not supported")
     require(not past_present_share_buffer, "past_present_share_buffer is not supported")
     widths = qkv_hidden_sizes or [projected.shape[-1] // 3] * 3
-    q, k, v = (split_heads(part, num_heads) for part in _parts(projected, widths))
+    q, k, v = (split_heads(part, num_heads) for part in split_into(projected, -1, widths))
     if past is not None:
-        k, v = map(after, (ops.squeeze(half, [0]) for half in _parts(past, [1, 1], 0)), (k, v))
+        k, v = map(after, (ops.squeeze(half, [0]) for half in split_into(past, 0, [1, 1])), (k, v))
     scores = Scores(q, k, scale)
     _mask(scores, mask, mask_filter_value, unidirectional, k.shape[2] - q.shape[2])
     scores.add(attention_bias)
@@ -129,7 +122,7 @@ def multi_head_attention(
     def unpacked(x: Value, count: int) -> list[Value]:
         require(x.rank == 5, "packed inputs must have 5 axes")
         shape = (*x.shape[:2], x.shape[2] * x.shape[4])
-        return [ops.reshape(part, shape) for part in _parts(x, [1] * count, 3)]
+        return [ops.reshape(part, shape) for part in split_into(x, 3, [1] * count)]
 
     if k is None:
         q, k, v = unpacked(q, 3)
@@ -137,7 +130,7 @@ def multi_head_attention(
         k, v = unpacked(k, 2)
     if bias is not None:
         width = q.shape[2]
-        biases = _parts(bias, [width, width, bias.count - 2 * width])
+        biases = split_into(bias, -1, [width, width, bias.count - 2 * width])
         # Keys and values that come as heads are a cache, which has its bias already.
         q, k, v = (x + b if x.rank == 3 else x for x, b in zip((q, k, v), biases))
     q, k, v = (split_heads(x, num_heads) if x.rank == 3 else x for x in (q, k, v))
@@ -169,7 +162,7 @@ def rotary_embedding_by_position(
     if position_ids.rank < 2:  # The position of the first token.
         position_ids = ops.reshape(position_ids, (1, 1)) + ops.iota((1, x.shape[-2]), 1)
     pairs = rotary_embedding_dim // 2 or cos.shape[1]
-    control.check(1 - sizes.less(cos.shape[1], pairs), "the cache has under {0} angles", pairs)
+    control.check(sizes.less_equal(pairs, cos.shape[1]), "the cache has under {0} angles", pairs)
     cos, sin = (
         ops.gather(ops.narrow(each, 1, 0, pairs), position_ids)
         for each in (cos, ops.require_shape(sin, cos.shape))
@@ -184,14 +177,14 @@ def _cache(past: Value | None, new: Value, start: Value, capacity: Size) -> Valu
     """`past` up to each batch entry's `start`, then `new`, then zeros."""
     batch, heads, length, size = new.shape
     place = ops.iota((1, 1, capacity, 1), 2).astype(I32) - start
-    row = ops.minimum(ops.maximum(place, 0), ops.from_size(length - 1, I32))
+    row = ops.clamp(place, 0, ops.from_size(length - 1, I32))
     entry, head = ops.iota((batch, 1, 1), 0), ops.iota((1, heads, 1), 1)
     fresh = ops.gather(new, entry, head, ops.squeeze(row, [3]))
     fresh = ops.where(ops.equal(place, row), fresh, 0)
     if past is None:
         return fresh
     past = ops.require_shape(past, (batch, heads, past.shape[2], size), "a size of the cache")
-    old = ops.pad(past, [(0, 0), (0, 0), (0, capacity - past.shape[2]), (0, 0)])
+    old = ops.pad_to(past, 2, capacity)
     return ops.where(place < 0, old, fresh)
 
 
@@ -237,7 +230,7 @@ def group_query_attention(
     require(not qk_output, "qk_output is not supported")
     heads = (num_heads, kv_num_heads, kv_num_heads)
     if k is None or v is None:
-        q, k, v = _parts(split_heads(q, sum(heads)), heads, 1)
+        q, k, v = split_into(split_heads(q, sum(heads)), 1, heads)
     else:
         q, k, v = map(split_heads, (q, k, v), heads)
     q = _normalized(q, q_norm, q_norm_epsilon or qk_norm_epsilon)
@@ -263,16 +256,12 @@ def group_query_attention(
     # A sink is one more key, of zeros, with its own bias and a value of zero.
     sinks = int(head_sink is not None or smooth_softmax == 1)
     total = ops.name_size(total)
-    k, v = (
-        ops.pad(ops.narrow(x, 2, 0, total), [(0, 0), (0, 0), (0, sinks), (0, 0)]) for x in present
-    )
+    k, v = (ops.pad_axis(ops.narrow(x, 2, 0, total), 2, 0, sinks) for x in present)
     scores = Scores(q, k, scale, softcap)
     scores.restrict(positions(total + sinks, 3) < ends)
     scores.restrict_to_window(start, local_window_size - 1, 0 if causal else -1)
     if attention_bias is not None:
-        scores.add(
-            ops.pad(attention_bias, [*[(0, 0)] * 3, (0, total + sinks - attention_bias.shape[3])])
-        )
+        scores.add(ops.pad_to(attention_bias, 3, total + sinks))
     if sinks:
         is_sink = ops.equal(positions(total + 1, 3), ops.from_size(total, I32))
         logit = 0 if head_sink is None else ops.widen(ops.reshape(head_sink, (num_heads, 1, 1)))

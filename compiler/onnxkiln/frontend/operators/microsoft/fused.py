@@ -12,6 +12,7 @@ from onnxkiln_passes.ir.graph import Value
 
 from ...delegation import standard
 from ...registry import Site, converts
+from ..normalization import inverse_rms
 from . import DOMAIN, plus
 
 
@@ -88,8 +89,7 @@ def _normalized(x: Value, axes: Sequence[int], epsilon: float, centre: bool) -> 
     axes, wide = ops.normalize_axes(axes, x.rank), ops.widen(x)
     norm = composites.layer_norm if centre else composites.rms_norm
     mean = ops.mean(wide, axes)
-    spread = wide - mean if centre else wide
-    inverse = 1 / ops.sqrt(ops.mean(spread * spread, axes) + epsilon)
+    inverse = inverse_rms(wide - mean if centre else wide, axes, epsilon)
     y = ops.demote(norm(wide, axes=axes, epsilon=epsilon), x.dtype)
     return y, mean if centre else ops.full(mean.shape, 0, mean.dtype), inverse
 
@@ -149,7 +149,7 @@ def embed_layer_normalization(
         total += ops.gather(segments, segment_ids)
     lengths = ops.full(ids.shape[:1], 0, I32)
     if mask is not None:
-        lengths = ops.squeeze(ops.reduce(ops.equal(mask, 1).astype(I32), "add", [1]), [1])
+        lengths = ops.collapse(ops.equal(mask, 1).astype(I32), "add", [1])
     return _normalized(total, [-1], epsilon, centre=True)[0] * scale + shift, lengths, total
 
 
@@ -157,5 +157,5 @@ def embed_layer_normalization(
 def pairwise_distance(a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
     require(metric in ("sqeuclidean", "euclidean"), f"the metric {metric!r} is not supported")
     difference = ops.unsqueeze(a, [1]) - b
-    squares = ops.squeeze(ops.reduce(difference * difference, "add", [2]), [2])
+    squares = ops.collapse(difference * difference, "add", [2])
     return ops.sqrt(squares) if metric == "euclidean" else squares

@@ -12,16 +12,16 @@ from onnxkiln_passes.ir.dtypes import BOOL, F32, F64, I64, STRING, Array
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 
-from ...containers import Map, ZipMap
+from ...containers import Map, ZipMap, flat
 from ...registry import Site, converts
 from ..cast import cast
 from . import DOMAIN, as_rows
-from .lookup import data_of, find
+from .lookup import data_of, find, table_of
 
 
 @converts("ArrayFeatureExtractor", domain=DOMAIN)
 def array_feature_extractor(x: Value, indices: Value) -> Value:
-    picked = ops.gather(x, ops.reshape(indices, [indices.count]), axis=-1)
+    picked = ops.gather(x, flat(indices), axis=-1)
     return as_rows(picked) if x.rank == 1 else picked
 
 
@@ -59,10 +59,6 @@ def imputer(
     require(imputed, f"there are no values to impute in {x.dtype}")
     missing = x.apply("isnan", x) if np.isnan(replaced) else ops.equal(x, replaced)
     return ops.where(missing, ops.constant(imputed, x.dtype), x)
-
-
-def _table(node: Site, strings: Sequence[str], integers: Sequence[int]) -> Value:
-    return node.strings.constant(strings) if strings else ops.constant(integers, I64)
 
 
 def _translate(x: Value, keys: Value, values: Value, default: Value) -> Value:
@@ -115,7 +111,7 @@ def label_encoder(
             return tensor
         if floats := lists.get(f"{role}_floats"):
             return ops.constant(floats, F32)
-        return _table(node, lists.get(f"{role}_strings", ()), lists.get(f"{role}_int64s", ()))
+        return table_of(node, lists.get(f"{role}_strings", ()), lists.get(f"{role}_int64s", ()))
 
     values = given("values")
     default = default_tensor or (
@@ -135,7 +131,7 @@ def one_hot_encoder(
     cats_strings: Sequence[str] = (),
     zeros: int = 1,
 ) -> Value:
-    keys = _table(node, cats_strings, cats_int64s)
+    keys = table_of(node, cats_strings, cats_int64s)
     require((x.dtype is STRING) == (keys.dtype is STRING), f"the categories are not {x.dtype}")
     place = find(cast(x, keys.dtype), data_of(keys)).astype(I64)
     if not zeros:
@@ -148,7 +144,7 @@ def one_hot_encoder(
 def feature_vectorizer(*inputs: Value, inputdimensions: Sequence[int]) -> Value:
     require(len(inputs) == len(inputdimensions), "each input needs one of inputdimensions")
     rows = [as_rows(x).astype(F32) for x in inputs]
-    fitted = [ops.pad(x, [(0, 0), (0, n - x.shape[1])]) for x, n in zip(rows, inputdimensions)]
+    fitted = [ops.pad_to(x, 1, n) for x, n in zip(rows, inputdimensions)]
     return ops.concat(fitted, 1)
 
 
@@ -167,7 +163,7 @@ def dict_vectorizer(
     string_vocabulary: Sequence[str] = (),
 ) -> Value:
     require(isinstance(x, Map), "the input must be a map")
-    keys = data_of(_table(node, string_vocabulary, int64_vocabulary))
+    keys = data_of(table_of(node, string_vocabulary, int64_vocabulary))
     return _dense(find(x.keys, keys), x.values, len(keys), ops.constant(0, x.values.dtype))
 
 
@@ -211,7 +207,7 @@ def tf_idf_vectorizer(
 ) -> Value:
     require(mode in ("TF", "IDF", "TFIDF"), f"there is no mode {mode!r}")
     require(min(ngram_indexes, default=0) >= 0, "one of ngram_indexes is negative")
-    pool = data_of(_table(node, pool_strings, pool_int64s))
+    pool = data_of(table_of(node, pool_strings, pool_int64s))
     vocabulary, words = np.unique(pool, return_inverse=True)
     tokens, width = find(as_rows(x), vocabulary).astype(I64), max(ngram_indexes, default=-1) + 1
     counts, seen = ops.full((tokens.shape[0], width + 1), 0, F32), 0
@@ -238,7 +234,7 @@ def _find_grams(tokens: Value, grams: Array, step: int, unknown: int) -> Value:
     """Which n-gram starts at each token. Each prefix is numbered, then extended by one word."""
     found, prefixes = tokens, grams[:, 0]
     for k in range(1, grams.shape[1]):
-        following = ops.pad(tokens, [(0, 0), (-k * step, k * step)], unknown)
+        following = ops.pad_axis(tokens, 1, -k * step, k * step, unknown)
         known, prefixes = np.unique(prefixes * (unknown + 1) + grams[:, k], return_inverse=True)
         found = find(found * (unknown + 1) + following, known).astype(I64)
     return find(found, prefixes)

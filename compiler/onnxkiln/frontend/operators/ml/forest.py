@@ -125,7 +125,7 @@ def _lay_out(x: Value, forest: Forest, silent: int) -> tuple[Value, Value, Array
     require(np.all(forest.feature >= 0), "a feature's number is negative")
     features = int(forest.feature.max(initial=0)) + 1
     message = "the trees read {0} features, but there are {1}"
-    control.check(1 - sizes.less(x.shape[1], features), message, features, x.shape[1])
+    control.check(sizes.less_equal(features, x.shape[1]), message, features, x.shape[1])
     true_is_low = forest.mode <= Mode.BRANCH_LT
     # A feature has two columns of keys if its branches send NaN both ways.
     columns, column = np.unique(

@@ -109,7 +109,7 @@ def _couple(wins: Value) -> Value:
 
     def slopes(p: Value) -> Value:
         """How far each entry of Qp is from their weighted mean."""
-        qp = ops.squeeze(ops.reduce(q * ops.unsqueeze(p, [1]), "add", [2]), [2])
+        qp = ops.collapse(q * ops.unsqueeze(p, [1]), "add", [2])
         return qp - ops.reduce(p * qp, "add", [1])
 
     def improve(k: Size, p: Value) -> control.Iteration:
@@ -178,10 +178,10 @@ def svm_classifier(
         return ops.where(upper, ahead, ops.where(ops.swap_last(upper), behind, 0))
 
     won = (scores > 0).astype(I32)
-    votes = ops.squeeze(ops.reduce(by_class(won, 1 - won), "add", [2]), [2])
+    votes = ops.collapse(by_class(won, 1 - won), "add", [2])
     if prob_a:
         chance = ops.sigmoid(-(scores * ops.constant(prob_a, F32) + ops.constant(prob_b, F32)))
-        chance = ops.minimum(ops.maximum(chance, 1e-7), 1 - 1e-7)
+        chance = ops.clamp(chance, 1e-7, 1 - 1e-7)
         scores = _couple(by_class(chance, 1 - chance))
     elif classes == 2:
         scores = ops.concat([-scores, scores], 1)

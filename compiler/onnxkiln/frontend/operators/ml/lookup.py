@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from onnxkiln_passes.ir import ops
 from onnxkiln_passes.ir.dtypes import F64, I32, I64, STRING, Array
 from onnxkiln_passes.ir.graph import Value
+
+from ...registry import Site
 
 
 def _comparable(x: Value) -> Value:
@@ -38,6 +42,11 @@ def find(x: Value, keys: Array) -> Value:
         further = at + 2**level
         at = ops.where(ops.gather(table, further) <= x, further, at)
     return ops.where(ops.equal(ops.gather(table, at), x), ops.gather(places, at), len(keys))
+
+
+def table_of(node: Site, strings: Sequence[str], integers: Sequence[int]) -> Value:
+    """Whichever of two attributes is given."""
+    return node.strings.constant(strings) if strings else ops.constant(integers, I64)
 
 
 def data_of(constant: Value) -> Array:

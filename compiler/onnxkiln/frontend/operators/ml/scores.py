@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from onnxkiln_passes.ir import composites, ops
-from onnxkiln_passes.ir.dtypes import I32, I64
+from onnxkiln_passes.ir.dtypes import I32
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 
 from ...registry import Site
+from .lookup import table_of
 
 
 def _softmax_of_nonzero(x: Value) -> Value:
@@ -45,7 +46,7 @@ def transform(scores: Value, name: str) -> Value:
 
 def class_labels(node: Site, strings: Sequence[str], integers: Sequence[int]) -> Value:
     require(strings or integers, "it has no class labels")
-    return node.strings.constant(strings) if strings else ops.constant(integers, I64)
+    return table_of(node, strings, integers)
 
 
 def best_class(scores: Value) -> Value:
@@ -53,7 +54,7 @@ def best_class(scores: Value) -> Value:
     lower = scores < ops.reduce(scores, "max", [1])
     last = ops.from_size(scores.shape[1] - 1, I32)
     columns = ops.where(lower, last, ops.iota(scores.shape[1:]).astype(I32))
-    return ops.squeeze(ops.reduce(columns, "min", [1]), [1])
+    return ops.collapse(columns, "min", [1])
 
 
 def above(score: Value, threshold: float) -> Value:
