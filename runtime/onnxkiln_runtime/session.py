@@ -14,6 +14,7 @@ from .descriptions import ModelMetadata, NodeArg
 from .errors import InvalidArgument, InvalidArtifact, OnnxKilnError, RuntimeException
 from .io_binding import IOBinding
 from .log import INFO, VERBOSE, WARNING, Log
+from .manifest import Manifest
 from .options import RunOptions, SessionOptions
 from .program import Program
 from .providers import Choice, Options, Providers, choose, provider_name
@@ -73,13 +74,7 @@ class InferenceSession:
             raise
         except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
             raise InvalidArtifact(f"{artifact.name} has a wrong manifest: {error!r}") from error
-        self._program: Program | None = program
-        self._choice, self.manifest = choice, artifact.manifest
-        self._output_names = [port.name for port in self.manifest.outputs]
-        self._output_places = {name: place for place, name in enumerate(self._output_names)}
-        self._observed = self._profiler is not None or self._log.severity == VERBOSE
-        if self._profiler:
-            self._profiler.provider = provider_name(choice.target)
+        self._adopt(program, artifact.manifest, choice)
         if self._options.optimized_model_filepath:
             self._save(artifact, self._options.optimized_model_filepath)
         self._log.write(
@@ -87,6 +82,14 @@ class InferenceSession:
             f"Loaded {artifact.name}: {len(self.manifest.steps)} steps "
             f"on {provider_name(choice.target)}, with {program.pool.threads} threads",
         )
+
+    def _adopt(self, program: Program | None, manifest: Manifest, choice: Choice) -> None:
+        self._program, self.manifest, self._choice = program, manifest, choice
+        self._output_names = [port.name for port in manifest.outputs]
+        self._output_places = {name: place for place, name in enumerate(self._output_names)}
+        self._observed = self._profiler is not None or self._log.severity == VERBOSE
+        if self._profiler:
+            self._profiler.provider = provider_name(choice.target)
 
     def _open(
         self, providers: Providers | None, provider_options: Sequence[Options] | None

@@ -151,15 +151,10 @@ def test_an_opset_from_the_future_is_refused():
         import_model(parse("g (float[2] x) => (y) { y = Relu(x) }", opset=99))
 
 
-def test_an_input_needs_a_rank():
-    with pytest.raises(OnnxKilnError, match="input 'x' has no declared shape"):
-        import_model(parse("g (float[] x) => (y) { y = Relu(x) }"))
-
-
 def test_sizes_are_fixed_by_name_or_denotation():
     model = product()
     model.graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
-    for options in ({"dims": {"n": 5}}, {"denotations": {"DATA_BATCH": 5}}):
+    for options in ({"dims": {"n": 5}}, {"denotations": {"data_batch": 5}}):
         imported = import_model(model, CompileOptions(**options))
         assert imported.inputs[0].shape == imported.outputs[0].shape == [5, 8]
     with pytest.raises(OnnxKilnError, match=r"'m' \(named sizes: n\)"):

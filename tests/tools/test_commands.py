@@ -224,3 +224,14 @@ def test_export_lists_what_it_wrote(artifact, tmp_path):
 def test_devices_begin_with_the_cpu():
     assert document("devices")[0]["provider"] == "CPUExecutionProvider"
     assert succeed("devices").startswith("cpu:0")
+
+
+def test_shape_gives_an_input_the_rank_that_it_lacks(tmp_path):
+    model = save(tmp_path, "g (float[] x) => (float[] y) { y = Softmax(x) }")
+    assert "--shape" in refuse("run", model)
+    assert "a size is a number" in refuse("compile", model, "--shape", "x=[2,3]")
+    succeed("verify", model, "--shape", "x=n,?,3")
+    succeed("compile", model, "--shape", "x=n,?,3")
+    artifact = model.with_suffix(".kiln")
+    assert onnxkiln.InferenceSession(artifact).get_inputs()[0].shape == ["n", None, 3]
+    assert "--shape can have no effect" in refuse("run", artifact, "--shape", "x=2")

@@ -14,6 +14,14 @@ OnnxModel = Annotated[Path, Argument(metavar="MODEL.onnx", help="An ONNX model."
 Seconds = Annotated[float, Option(min=0, max=86400, metavar="N", help="How long to measure.")]
 
 
+def _size(text: str) -> int | str | None:
+    if (text := text.strip()) in ("?", "-1"):
+        return None
+    if not text.isdecimal() and not text.isidentifier():
+        raise BadParameter(f"a size is a number, a name or ?, not {text!r}", param_hint="--shape")
+    return int(text) if text.isdecimal() else text
+
+
 @dataclass(frozen=True)
 class CompileFlags:
     target: Annotated[str | None, Option(metavar="|".join(TARGETS), help="Default: cpu.")] = None
@@ -23,6 +31,10 @@ class CompileFlags:
     ] = None
     gpu_arch: Annotated[
         str | None, Option(metavar="ARCH", help="The CUDA architecture, such as sm_90.")
+    ] = None
+    shape: Annotated[
+        list[str] | None,
+        Option(metavar="INPUT=SIZES", help="An input's shape, such as x=batch,?,3. Repeatable."),
     ] = None
     dim: Annotated[
         list[str] | None,
@@ -49,9 +61,16 @@ class CompileFlags:
             raise BadParameter("write NAME=SIZE, such as batch=1", param_hint="--dim")
         return {name: int(size) for name, size in pairs}
 
+    def shapes(self) -> dict[str, list[int | str | None]]:
+        pairs = [text.rpartition("=")[::2] for text in self.shape or ()]
+        if not all(name for name, _ in pairs):
+            raise BadParameter("write INPUT=SIZES, such as x=batch,?,3", param_hint="--shape")
+        return {name: list(map(_size, sizes.split(","))) if sizes else [] for name, sizes in pairs}
+
     def keywords(self) -> dict[str, Any]:
         """What was given, as keywords of `onnxkiln.compile`."""
         given = asdict(self) | {"dim": None, "dims": self.sizes() or None}
+        given |= {"shape": None, "shapes": self.shapes() or None}
         return {key: value for key, value in given.items() if value is not None}
 
 

@@ -9,6 +9,7 @@ from onnxkiln.cli.output import Output, listed_shapes
 from onnxkiln.feeds.files import read_feeds
 from onnxkiln.feeds.fitting import fit_feeds
 from onnxkiln.feeds.generate import guess_sizes, shape_of
+from onnxkiln.ranks import require_ranks
 from onnxkiln.session import InferenceSession, is_artifact
 from onnxkiln_runtime import OnnxKilnError, SessionOptions
 from onnxkiln_runtime.errors import InvalidArgument
@@ -41,7 +42,9 @@ def open_session(
         return session
     options.optimized_model_filepath = str(save_as or "")
     with output.progress("Compiling"):
-        return InferenceSession(model, options, compile_options=keywords)
+        session = InferenceSession(model, options, compile_options=keywords)
+    require_ranks(session.manifest.inputs)
+    return session
 
 
 def with_feeds(
@@ -70,7 +73,8 @@ def check_artifact_flags(
 ) -> None:
     """An artifact takes no compile option, but `--dim` can size `seeded` inputs."""
     if unused := [key for key in flags.keywords() if key != "dims" or not seeded]:
-        names = ", ".join("--dim" if k == "dims" else f"--{k.replace('_', '-')}" for k in unused)
+        singular = {"dims": "dim", "shapes": "shape"}
+        names = ", ".join(f"--{singular.get(key, key).replace('_', '-')}" for key in unused)
         raise InvalidArgument(f"{model} is already compiled, so {names} can have no effect")
     free = {size for port in ports for size in port.shape if isinstance(size, str)}
     if unknown := flags.sizes().keys() - free:

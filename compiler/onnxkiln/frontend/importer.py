@@ -8,7 +8,8 @@ again with nothing assumed, and each run tests the inputs' sizes to choose betwe
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +22,10 @@ from onnxkiln_passes.ir.errors import IRError, require
 from onnxkiln_passes.ir.graph import Block, Function, Value
 from onnxkiln_passes.ir.term import free_symbols
 from onnxkiln_runtime.errors import InvalidArgument, InvalidGraph, OnnxKilnError, Unsupported
-from onnxkiln_runtime.manifest import Port
+from onnxkiln_runtime.manifest import Manifest, Port
 
 from ..options import CompileOptions
+from ..ranks import require_ranks
 from . import containers, flow, ports
 from .containers import Form, Item, Unranked
 from .files import Model, TensorReader, read_model
@@ -31,7 +33,7 @@ from .flow import Items, RanksDiffer, Traced
 from .library import Library
 from .source import Decoder, SourceGraph, opsets_of
 from .tensors import Strings
-from .translator import Scope, Translator
+from .translator import Scope, Translator, UnsupportedNode
 
 
 @dataclass(frozen=True)
@@ -47,34 +49,67 @@ class Imported:
 
 def import_model(model: Model, options: CompileOptions | None = None) -> Imported:
     proto = read_model(model)
+    with _naming(model), building(Function()):
+        return _import(proto, TensorReader(model), options or CompileOptions())
+
+
+@contextmanager
+def _naming(model: Model) -> Iterator[None]:
+    """Errors become public ones, which name the model's file."""
     prefix = f"{os.fspath(model)}: " if isinstance(model, str | os.PathLike) else ""
     try:
-        with building(Function()):
-            return _import(proto, TensorReader(model), options or CompileOptions())
+        yield
     except IRError as error:
         raise InvalidGraph(f"{prefix}{error}") from error
-    except Unsupported as error:
+    except UnsupportedNode as error:
         raise Unsupported(f"{prefix}{error}") from error
     except OnnxKilnError as error:
         raise type(error)(f"{prefix}{error}") from error
 
 
+def declared_manifest(model: Model, options: CompileOptions) -> Manifest:
+    """The ports and metadata that a model declares. An input with no rank is "unranked"."""
+    proto = read_model(model)
+    with _naming(model):
+        graph = Decoder(TensorReader(model), Strings(), {}).graph(proto.graph)
+        inputs, defaults = _inputs(proto, graph, options)
+        outputs = list(map(ports.declared_output, _outputs(proto, options)))
+    for port in inputs:
+        port.default = {"shape": defaults[port.name].shape} if port.name in defaults else None
+    return Manifest(inputs=inputs, outputs=outputs, target={}, metadata=_metadata(proto))
+
+
+def _inputs(
+    proto: onnx.ModelProto, graph: SourceGraph, options: CompileOptions
+) -> tuple[list[Port], dict[str, Value]]:
+    """The ports, and the defaults of those that have one."""
+    # Up to IR version 3, every weight had to be listed as an input.
+    overridable = proto.ir_version > 3
+    fed = [info for info in proto.graph.input if overridable or info.name not in graph.constants]
+    defaults = {i.name: graph.constants[i.name] for i in fed if i.name in graph.constants}
+    return ports.input_ports(fed, defaults, options), defaults
+
+
+def _outputs(proto: onnx.ModelProto, options: CompileOptions) -> list[onnx.ValueInfoProto]:
+    """The model's own, and then the tensors to keep."""
+    declared = {info.name for info in proto.graph.output}
+    kept = [name for name in dict.fromkeys(options.keep) if name not in declared]
+    return [*proto.graph.output, *(onnx.ValueInfoProto(name=name) for name in kept)]
+
+
 def _import(proto: onnx.ModelProto, tensors: TensorReader, options: CompileOptions) -> Imported:
     function, strings = current().function, Strings()
     decoder = Decoder(tensors, strings, opsets_of(proto.opset_import))
-    declared = {info.name for info in proto.graph.output}
-    kept = [name for name in dict.fromkeys(options.keep) if name not in declared]
+    infos = _outputs(proto, options)
+    kept = [info.name for info in infos[len(proto.graph.output) :]]
     graph = decoder.graph(proto.graph, kept)
     for name in graph.captures.intersection(kept):
         raise InvalidArgument(f"there is no tensor {name!r} to keep")
     library = Library(decoder, proto.functions, options.custom_ops)
     library.require_support(graph)
 
-    # Up to IR version 3, every weight had to be listed as an input.
-    overridable = proto.ir_version > 3
-    fed = [info for info in proto.graph.input if overridable or info.name not in graph.constants]
-    defaults = {i.name: graph.constants[i.name] for i in fed if i.name in graph.constants}
-    inputs = ports.input_ports(fed, defaults, options)
+    inputs, defaults = _inputs(proto, graph, options)
+    require_ranks(inputs)
     parameters = [pair for port in inputs for pair in ports.parameters(port)]
     function.body.params = tuple(value for value, _ in parameters)
 
@@ -85,7 +120,6 @@ def _import(proto: onnx.ModelProto, tensors: TensorReader, options: CompileOptio
 
     forms, results = _guarded(build, parameters)
     function.body.use(results)
-    infos = [*proto.graph.output, *(onnx.ValueInfoProto(name=name) for name in kept)]
     return Imported(
         function,
         inputs,

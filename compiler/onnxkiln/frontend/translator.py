@@ -35,7 +35,7 @@ class _NodeError(IRError):
     """An error that already names its node."""
 
 
-class _UnsupportedNode(Unsupported):
+class UnsupportedNode(Unsupported):
     """A refusal that already names its node."""
 
 
@@ -166,10 +166,10 @@ def _blaming(node: SourceNode) -> Iterator[None]:
     outer, builder.origins = builder.origins, (Origin(node.name, node.op_type),)
     try:
         yield
-    except (_NodeError, _UnsupportedNode):
+    except (_NodeError, UnsupportedNode):
         raise
     except Unsupported as error:
-        raise _UnsupportedNode(f"{node}: {error}") from error
+        raise UnsupportedNode(f"{node}: {error}") from error
     except IRError as error:
         raise _NodeError(f"{node}: {error}") from error
     except _MALFORMED as error:

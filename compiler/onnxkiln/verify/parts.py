@@ -9,8 +9,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnxkiln.frontend.files import TensorReader, read_model
+from onnxkiln.frontend.ports import declare_shape
 from onnxkiln.frontend.source import Decoder, SourceNode, opsets_of
 from onnxkiln.frontend.tensors import Strings
+from onnxkiln.options import CompileOptions
 
 MOST_INLINE_BYTES = 1 << 30  # Protobuf stops at 2 GiB.
 
@@ -28,13 +30,15 @@ class Whole:
         self._protos = {name: node for node in self.proto.graph.node for name in node.output}
 
     @classmethod
-    def read(cls, path: Path, dims: Mapping[str, int], keep: Sequence[str]) -> "Whole":
+    def read(cls, path: Path, options: CompileOptions) -> "Whole":
         proto = read_model(path)
         for info in proto.graph.input:
+            if info.name in options.shapes:
+                declare_shape(info, options.shapes[info.name])
             for dim in info.type.tensor_type.shape.dim:
-                if dim.dim_param in dims:
-                    dim.dim_value = dims[dim.dim_param]
-        return cls(proto, TensorReader(path), keep)
+                if dim.dim_param in options.dims:
+                    dim.dim_value = options.dims[dim.dim_param]
+        return cls(proto, TensorReader(path), options.keep)
 
     def opened(
         self,

@@ -50,7 +50,7 @@ class Verifier:
         self._model, self._threads, self._scratch = model, threads, scratch
         self._keywords = keywords
         # Parts already have the fixed sizes, and their own outputs.
-        dropped = ("dims", "keep", "dump_ir")
+        dropped = ("shapes", "dims", "keep", "dump_ir")
         self._part_keywords = {key: value for key, value in keywords.items() if key not in dropped}
         self.session = self._compile(model, keywords)
         self.tolerance = self._usual_tolerance() if tolerance is None else tolerance
@@ -102,9 +102,7 @@ class Verifier:
 
     @cached_property
     def _whole(self) -> Whole:
-        return Whole.read(
-            self._model, self._keywords.get("dims", {}), self._keywords.get("keep", ())
-        )
+        return Whole.read(self._model, CompileOptions(**self._keywords))
 
     def _compare(self, part: Path) -> Comparison:
         reference, session = Reference(part), self._compile(part, self._part_keywords)

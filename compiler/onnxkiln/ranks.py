@@ -1,0 +1,39 @@
+"""Inputs whose rank the model does not declare. Their ports are of the kind "unranked"."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxkiln_runtime.errors import InvalidArgument, Unsupported
+from onnxkiln_runtime.manifest import Port
+from onnxkiln_runtime.values import OrtValue
+
+
+class UnknownRank(Unsupported):
+    """Neither the model nor the option `shapes` gives the rank of an input."""
+
+
+def require_ranks(inputs: Sequence[Port]) -> None:
+    for name in (port.name for port in inputs if port.kind == "unranked"):
+        raise UnknownRank(
+            f"input {name!r} has no declared shape. Give it one, as in "
+            f"--shape '{name}=batch,?,3' or shapes={{{name!r}: ['batch', None, 3]}}"
+        )
+
+
+def fed_ranks(inputs: Sequence[Port], feed: Mapping[str, Any]) -> dict[str, int]:
+    """The ranks that a run gives to the inputs which lack one."""
+    if not isinstance(feed, Mapping):
+        raise InvalidArgument(f"The feed must be a dict, not {type(feed).__name__}")
+    return {port.name: _rank(port, feed) for port in inputs if port.kind == "unranked"}
+
+
+def _rank(port: Port, feed: Mapping[str, Any]) -> int:
+    if port.name not in feed and not port.optional:
+        raise InvalidArgument(f"Required input {port.name!r} is missing from {list(feed)}")
+    value: Any = feed.get(port.name)
+    try:
+        return len(np.shape(value.value() if isinstance(value, OrtValue) else value))
+    except ValueError as error:
+        raise InvalidArgument(f"Input {port.name!r} is not a tensor: {error}") from error
