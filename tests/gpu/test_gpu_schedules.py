@@ -7,7 +7,7 @@ import pytest
 
 from onnxkiln.codegen.gpu.plan import GpuPlan
 from tests.frontend.model_runs import assert_close, normal, parse, reference
-from tests.random_graphs.cases import check
+from tests.random_graphs.cases import check, float_case
 
 from .gpu_models import cpu_steps, schedules
 
@@ -158,7 +158,9 @@ def test_knobs_change_no_result(load, monkeypatch, name):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_random_graphs_agree_with_numpy(load, seed):
-    check(seed, lambda model, feeds, level: load(model, opt_level=level).run(None, feeds))
+    check(
+        float_case(seed), lambda model, feeds, level: load(model, opt_level=level).run(None, feeds)
+    )
 
 
 def test_a_long_sum_stays_accurate(load):

@@ -1,6 +1,6 @@
 """Random graphs, and whether -O0, -O3 and NumPy agree on them.
 
-python -m tests.random_graphs.cases [--seconds N] [--first SEED] [--interpret] [--show]
+python -m tests.random_graphs.cases [--seconds N] [--first SEED] [--typed] [--interpret] [--show]
 """
 
 import argparse
@@ -22,22 +22,35 @@ from onnxkiln_passes.ir.verify import verify
 from onnxkiln_passes.manager import run_passes
 from onnxkiln_passes.rewrite import EndlessRewrite
 
-from . import basic, layers
+from . import basic, layers, typed
 from .graph import Graph, stored
 
 TOLERANCE = 2e-4  # Of the largest finite value in an output, or of one.
 
 
-def random_case(seed):
-    """A model, its feeds and its right outputs."""
+def float_case(seed):
+    """A model, its feeds, its right outputs and their tolerance."""
     g = Graph(seed)
     special = g.pick(layers.IMAGE_STEPS, layers.SEQUENCE_STEPS, ())
     steps = basic.STEPS + special * 2 + layers.IMAGE_STEPS[:1] + layers.SEQUENCE_STEPS[:1]
-    rank = g.pick(3, 4, 4, 4, 5) if special else g.below(5)
+    g.tensors.append(g.input(_shape(g, g.pick(3, 4, 4, 4, 5) if special else g.below(5))))
+    return *_grown(g, steps), TOLERANCE
+
+
+def typed_case(seed):
+    g = Graph(seed)
+    g.tensors.append(g.feed(typed.numbers(g, _shape(g, g.below(5)), g.pick(*typed.TYPES))))
+    return *_grown(g, typed.STEPS), 0
+
+
+def _shape(g, rank):
     shape = [g.size() for _ in range(rank)]
     while np.prod(shape) > 3000:
         shape[np.argmax(shape)] //= 2
-    g.tensors.append(g.input(shape))
+    return shape
+
+
+def _grown(g, steps):
     length = 3 + g.below(10)
     while len(g.tensors) <= length:
         g.attempt(g.pick(*steps), g.tensors[-1] if g.chance(0.8) else g.pick(*g.tensors))
@@ -59,15 +72,18 @@ def compiled(model, feeds, level):
         return onnxkiln.InferenceSession(path).run(None, feeds)
 
 
-def check(seed, engine):
-    model, feeds, expected = random_case(seed)
+def check(case, engine):
+    model, feeds, expected, tolerance = case
     for level in (0, 3):
         with warnings.catch_warnings(action="error", category=EndlessRewrite):
             outputs = engine(model, feeds, level)
         for actual, right in zip(outputs, expected, strict=True):
+            if not tolerance:
+                np.testing.assert_array_equal(actual, stored(right), f"-O{level}", strict=True)
+                continue
             scale = np.abs(right[np.isfinite(right)]).max(initial=1)
             np.testing.assert_allclose(
-                actual, stored(right), 0, TOLERANCE * scale, err_msg=f"-O{level}", strict=True
+                actual, stored(right), 0, tolerance * scale, err_msg=f"-O{level}", strict=True
             )
 
 
@@ -75,17 +91,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=1200)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--typed", action="store_true", help="use integers, bools and float16")
     parser.add_argument("--interpret", action="store_true", help="test the passes alone, faster")
     parser.add_argument("--show", action="store_true", help="print each failing model")
     options = parser.parse_args()
     failures, deadline = 0, time.monotonic() + options.seconds
     for count, seed in enumerate(itertools.count(options.first), 1):
         print(f"Seed {seed}", end="\r", file=sys.stderr)  # In case the process dies.
+        case = (typed_case if options.typed else float_case)(seed)
         try:
-            check(seed, interpreted if options.interpret else compiled)
+            check(case, interpreted if options.interpret else compiled)
         except Exception:
             failures += 1
-            shown = onnx.printer.to_text(random_case(seed)[0]) if options.show else ""
+            shown = onnx.printer.to_text(case[0]) if options.show else ""
             print(
                 f"Seed {seed} fails.", shown, traceback.format_exc(limit=-3), sep="\n", flush=True
             )

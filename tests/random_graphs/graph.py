@@ -23,7 +23,7 @@ def need(condition):
 @dataclass(frozen=True, eq=False)
 class Tensor:
     name: str
-    value: np.ndarray  # Floats are held as float64, rounded to float32.
+    value: np.ndarray  # float32 is held as float64.
 
     @property
     def shape(self):
@@ -35,7 +35,7 @@ class Tensor:
 
 
 def stored(value):
-    return value.astype(np.float32) if value.dtype.kind == "f" else value
+    return value.astype(np.float32) if value.dtype == np.float64 else value
 
 
 def info(name, value, dims=None):
@@ -69,8 +69,8 @@ class Graph:
         value = np.asarray(value)
         need(value.size <= MOST_ELEMENTS and value.ndim <= 6)
         self.names += 1
-        exact = stored(value).astype(np.float64) if value.dtype.kind == "f" else value
-        return Tensor(f"t{self.names}", exact)
+        value = stored(value)
+        return Tensor(f"t{self.names}", value.astype(float) if value.dtype == np.float32 else value)
 
     def constant(self, value):
         tensor = self.tensor(value)
@@ -117,7 +117,8 @@ class Graph:
         try:
             with np.errstate(all="ignore"):
                 result = step(self, x)
-            need(np.all(np.abs(result.value[np.isfinite(result.value)]) < LARGEST))
+            finite = result.value[np.isfinite(result.value)]
+            need(finite.dtype.kind != "f" or np.all(np.abs(finite) < LARGEST))
             self.tensors.append(result)
         except UnsuitableError:
             for part, mark in zip(parts, marks):

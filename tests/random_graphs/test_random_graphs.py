@@ -2,7 +2,7 @@
 
 import pytest
 
-from .cases import check, compiled, interpreted
+from .cases import check, compiled, float_case, interpreted, typed_case
 
 WINOGRAD_ON_INFINITY, MASKED_ROW_OF_NAN_VALUES = 152, 391
 
@@ -13,9 +13,19 @@ def seeds(quick, every):
 
 @pytest.mark.parametrize("seed", seeds(60, 400))
 def test_the_passes_keep_a_graphs_meaning(seed):
-    check(seed, interpreted)
+    check(float_case(seed), interpreted)
 
 
 @pytest.mark.parametrize("seed", [*seeds(2, 30), WINOGRAD_ON_INFINITY, MASKED_ROW_OF_NAN_VALUES])
 def test_compiled_graphs_agree_with_numpy(seed):
-    check(seed, compiled)
+    check(float_case(seed), compiled)
+
+
+@pytest.mark.parametrize("seed", seeds(40, 300))
+def test_the_passes_keep_exact_results_of_every_type(seed):
+    check(typed_case(seed), interpreted)
+
+
+@pytest.mark.parametrize("seed", seeds(2, 30))
+def test_compiled_graphs_give_exact_results_of_every_type(seed):
+    check(typed_case(seed), compiled)
