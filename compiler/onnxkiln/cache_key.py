@@ -16,7 +16,7 @@ from typing import Any
 from onnxkiln_runtime import __version__, cpu
 from onnxkiln_runtime.artifact import Source
 from onnxkiln_runtime.atomic_file import atomic_file
-from onnxkiln_runtime.errors import Fail
+from onnxkiln_runtime.errors import Fail, OnnxKilnError
 from onnxkiln_runtime.providers import hardware
 
 # A file changed this recently might change again without a new time stamp.
@@ -78,7 +78,9 @@ def _noted(note: Path, find: Callable[[], Any]) -> Any:
 
 def _external_locations(path: str | os.PathLike[str]) -> list[str]:
     import onnx
-    from google.protobuf.message import DecodeError
+
+    from .frontend.files import read_model
+    from .frontend.mapped import OWN_FILE
 
     def locations(message: Any) -> Iterator[str]:
         if isinstance(message, onnx.TensorProto):
@@ -90,8 +92,8 @@ def _external_locations(path: str | os.PathLike[str]) -> list[str]:
                     yield from locations(part)
 
     try:
-        return sorted(set(locations(onnx.load_model_from_string(Path(path).read_bytes()))))
-    except DecodeError:
+        return sorted(set(locations(read_model(path))) - {OWN_FILE})
+    except OnnxKilnError:
         return []  # The compiler will say what is wrong.
 
 

@@ -97,9 +97,11 @@ class InferenceSession(onnxkiln_runtime.InferenceSession):
         super().close()
 
     def _compile_options(self) -> dict[str, Any]:
+        options = super()._compile_options()
         # One SessionOptions often serves several models, with the sizes of them all.
-        lenient = {} if "dims" in self._overrides else {"strict_dims": False}
-        return super()._compile_options() | lenient | self._overrides
+        if "dims" in options and "dims" not in self._overrides:
+            options["strict_dims"] = False
+        return options | self._overrides
 
     def _open(
         self, providers: Providers | None, provider_options: Sequence[Options] | None

@@ -12,6 +12,7 @@ import pytest
 from command_line import DIGITS, IMAGES, attempt, document, refuse, succeed
 
 import onnxkiln
+from onnxkiln import driver
 from onnxkiln.cli import COMMANDS
 
 FEEDS = dict(np.load(IMAGES))
@@ -190,6 +191,14 @@ def test_inspect_measures_working_memory_and_runs_an_artifact_only_if_asked(tmp_
     assert "for x[1], count[1]" in succeed("inspect", artifact, "--run")
     # The sums take 40 MB, and their operand as much again unless it is fused.
     assert 39e6 < document("inspect", artifact, "-i", inputs)["run"]["working_memory"] < 90e6
+
+
+def test_commands_and_sessions_share_one_compiled_artifact(tmp_path, monkeypatch):
+    model = save(tmp_path, "g (float[n] x) => (float[n] y) { y = Floor(x) }")
+    succeed("inspect", model)
+    monkeypatch.delattr(driver, "compile")
+    succeed("run", model)
+    assert onnxkiln.InferenceSession(model).run(None, {"x": [1.5]}) == [1]
 
 
 def test_inspect_still_describes_a_model_that_cannot_run(tmp_path):

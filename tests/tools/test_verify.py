@@ -9,6 +9,7 @@ import pytest
 from command_line import DIGITS, IMAGES, attempt, document, refuse, succeed
 
 from onnxkiln import driver
+from onnxkiln.options import CompileOptions
 from onnxkiln.verify import parts, reference
 from onnxkiln_passes import manager
 from onnxkiln_passes.ir import ops
@@ -159,11 +160,8 @@ def test_a_bug_inside_a_subgraph_is_traced_to_its_node(body, output, places, tmp
 
 def test_a_large_part_keeps_its_weights_beside_it(tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "MOST_INLINE_BYTES", 0)
-    whole, feeds, part = (
-        parts.Whole.read(DIGITS, {}, ()),
-        dict(np.load(IMAGES)),
-        tmp_path / "part.onnx",
-    )
+    whole = parts.Whole.read(DIGITS, CompileOptions())
+    feeds, part = dict(np.load(IMAGES)), tmp_path / "part.onnx"
     for _ in range(2):
         whole.save_part(part, ["probabilities"], feeds)
     assert part.stat().st_size < part.with_suffix(".data").stat().st_size < DIGITS.stat().st_size

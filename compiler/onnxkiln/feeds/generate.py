@@ -1,5 +1,7 @@
 """Seeded inputs of sensible sizes, guessed from the names and types of a model's inputs."""
 
+from __future__ import annotations  # Or numpy.random would be imported for every command.
+
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Reads a model and its tensors. External data is mapped, not copied."""
+"""Reads a model and its tensors. Large weights are mapped, not copied."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from onnxkiln_passes.ir.dtypes import Array
 from onnxkiln_runtime.artifact import LFS_MAGIC
 from onnxkiln_runtime.errors import InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
 
+from .mapped import FEWEST_MAPPED_BYTES, OWN_FILE, parse_mapped
 from .tensors import dtype_of
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
@@ -30,7 +31,9 @@ def read_model(model: Model) -> ModelProto:
     elif isinstance(model, str | os.PathLike):
         label = os.fspath(model)
         try:
-            proto = _parse(Path(model).read_bytes(), label)
+            is_large = os.path.getsize(model) >= FEWEST_MAPPED_BYTES
+            content = np.memmap(model, mode="r").data if is_large else Path(model).read_bytes()
+            proto = _parse(content, label)
         except OSError as error:
             raise NoSuchFile(f"cannot read {label}: {error.strerror}") from error
     else:
@@ -40,17 +43,17 @@ def read_model(model: Model) -> ModelProto:
     return proto
 
 
-def _parse(content: bytes, label: str) -> ModelProto:
+def _parse(content: bytes | memoryview, label: str) -> ModelProto:
     if not content:
         raise InvalidProtobuf(f"{label} is empty")
-    if content.startswith(LFS_MAGIC):
+    if bytes(content[:64]).startswith(LFS_MAGIC):
         raise InvalidProtobuf(f"{label} {_LFS_ADVICE}")
-    proto = ModelProto()
     try:
-        proto.ParseFromString(content)
+        if isinstance(content, memoryview):
+            return parse_mapped(content)
+        return ModelProto.FromString(content)
     except DecodeError as error:
         raise InvalidProtobuf(f"{label} is not an ONNX model, or is cut short") from error
-    return proto
 
 
 class TensorReader:
@@ -107,7 +110,7 @@ class TensorReader:
     def _map(self, location: str) -> Array:
         if self._path is None:
             raise InvalidArgument(f"the model keeps weights in {location!r}: pass it as a path")
-        path = self._path.parent / location
+        path = self._path if location == OWN_FILE else self._path.parent / location
         # In a download cache, the model and its data are both links into one other folder.
         homes = (self._path.parent.resolve(), self._path.resolve().parent)
         if not any(path.resolve().is_relative_to(home) for home in homes):

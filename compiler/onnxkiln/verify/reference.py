@@ -23,7 +23,8 @@ class Reference:
             else:
                 from onnx.reference import ReferenceEvaluator
 
-                self._run = partial(ReferenceEvaluator(str(model)).run, None)
+                evaluator: Any = ReferenceEvaluator(str(model))
+                self._run = partial(evaluator.run, None)
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
         with _as_our_error():

@@ -79,7 +79,8 @@ def _if_turns(node: SourceNode, operands: Sequence[Any]) -> Turns:
 
 
 def _loop_turns(node: SourceNode, operands: Sequence[Any]) -> Turns:
-    trips, proceed, *carried = *operands, *[None] * (2 - len(operands))
+    trips, proceed = [*operands, None, None][:2]
+    carried = operands[2:]
     counter_rank, flag_rank = node.attributes["body"].value.input_ranks[:2]
     for turn in count() if trips is None else range(trips.item()):
         if proceed is not None and not proceed.item():
