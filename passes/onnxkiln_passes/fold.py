@@ -32,8 +32,8 @@ from .rewrite import Rule, node_rule, rule
 
 # A result may be larger than the constants that it is made from only up to this size.
 GROWTH_BYTES = 1 << 22
-# Bounds the time that one product of constants takes: result elements times operand elements.
-_PRODUCT_ELEMENTS = 1 << 32
+# Bounds the time that one product of constants takes.
+_MOST_WORK = 1 << 32
 _PRODUCTS = (p.matmul, p.conv, composites.pool, composites.attention)
 
 
@@ -49,6 +49,14 @@ def _is_view(node: Node) -> bool:
     return node.op not in (p.broadcast, p.window) or is_literal(x)
 
 
+def _work(product: Node) -> int:
+    """The multiplications that BLAS does. Any other product is slow, and is overestimated."""
+    counts = static([x.count for x in (product.result, *product.operands)])
+    if product.op is p.matmul and product.result.dtype.is_float:
+        return counts[0] * static(product.operands[0].shape)[-1]
+    return counts[0] * max(counts)
+
+
 def _is_affordable(node: Node, values: list[Value]) -> bool:
     size = stored_bytes(node.result)
     leaves = [x for x in values if x.data is not None]
@@ -56,10 +64,8 @@ def _is_affordable(node: Node, values: list[Value]) -> bool:
     # Decoding int4 to float32 through int32 or int64 takes at most 16 times the space.
     if max(map(stored_bytes, values)) > max(GROWTH_BYTES, 16 * given):
         return False
-    for step in (x.producer for x in values if x.producer and x.producer.op in _PRODUCTS):
-        elements = [stored_bytes(x) // x.dtype.itemsize for x in (step.result, *step.operands)]
-        if elements[0] * max(elements) > _PRODUCT_ELEMENTS:
-            return False
+    if any(_work(step) > _MOST_WORK for x in values if (step := made_by(x, *_PRODUCTS))):
+        return False
     if node.result.count in range(EAGER_ELEMENTS + 1):
         return True
     if node.op is p.broadcast:

@@ -200,6 +200,25 @@ def test_a_free_size_may_be_split_into_a_sequence(agree, split):
     agree(model, *({"x": normal(2, 5), "lengths": np.array([1, 4]), "at": at} for at in (1, -2)))
 
 
+def test_the_items_of_a_split_keep_their_known_sizes(agree):
+    """As PyTorch exports `repeat_interleave`, where an item is one of a shape's sizes."""
+    model = parse(
+        """g (float[n,3] x, int64[n] repeats, int64 at) => (y) {
+            count = Shape(repeats)
+            ones = ConstantOfShape<value = int64[1] {1}>(count)
+            rows = SplitToSequence(x, ones)
+            each = SplitToSequence(repeats, ones)
+            row = SequenceAt(rows, at)
+            times = SequenceAt(each, at)
+            shape = Concat<axis = 0>(times, width)
+            y = Expand(row, shape)
+        }""",
+        width=[3],
+    )
+    assert import_model(model).outputs[0].shape == [None, 3]
+    agree(model, *({"x": normal(3, 3), "repeats": np.array([2, 1, 4]), "at": k} for k in (0, -1)))
+
+
 def test_a_position_outside_a_sequence_is_an_error():
     run = compiled(parse("g (seq(float[?]) s, int64 at) => (y) { y = SequenceAt(s, at) }"))
     with pytest.raises(OnnxKilnError, match="position 2 is out of range"):

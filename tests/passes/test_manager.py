@@ -114,6 +114,14 @@ def test_large_weights_are_never_copied_and_both_branches_share_them():
     assert len(operands) == 2 and operands[0] is operands[1]
 
 
+def test_a_product_of_two_layers_weights_is_folded():
+    a, b = np.random.default_rng(0).standard_normal((2, 384, 384), np.float32)
+    function = built(lambda x: x + ops.matmul(ops.constant(a), ops.constant(b)), 384, 384)
+    manager.canonicalize(function)
+    (addition,) = nodes_of(function)
+    np.testing.assert_allclose(addition.operands[1].data, a.astype(float) @ b, atol=1e-3)
+
+
 def test_a_transpose_sinks_through_a_chain_longer_than_the_recursion_limit():
     def body(x):
         x = ops.swap_last(x)

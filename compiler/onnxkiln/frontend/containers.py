@@ -30,6 +30,7 @@ class Packed:
 
     values: Value
     shapes: Value
+    shared: Sequence[Size | None] = ()  # On each axis, the size that all items are known to have.
 
 
 @dataclass(frozen=True)

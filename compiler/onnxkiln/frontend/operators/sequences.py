@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import TypeAlias
 
 import onnx
 
+from onnxkiln_passes.canonical.arithmetic import unrepeated
 from onnxkiln_passes.ir import control, ops, sizes
 from onnxkiln_passes.ir.builder import current
 from onnxkiln_passes.ir.dtypes import BOOL, I64
@@ -15,6 +17,7 @@ from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.primitives import put
 from onnxkiln_passes.ir.sizes import Shape, Size
+from onnxkiln_passes.patterns import number
 
 from .. import flow
 from ..containers import Form, Item, Listed, Maybe, Packed, as_maybe, flat, form_of, pack
@@ -61,11 +64,19 @@ def _start(sequence: Packed, position: Size) -> Size:
     return single(_read_sizes(sum_over(_counts(ops.narrow(sequence.shapes, 0, 0, position)), [0])))
 
 
+def _shared_sizes(sequence: Tensors) -> Sequence[Size | None]:
+    if isinstance(sequence, Packed):
+        return sequence.shared
+    columns = zip_longest(*(x.shape for x in sequence.items))
+    return [column[0] if len(set(column)) == 1 else None for column in columns]
+
+
 def _item(sequence: Tensors, position: Size) -> Value:
     if isinstance(sequence, Listed) and isinstance(position, int):
         return sequence.items[position]
     packed = _packed(sequence)
-    shape = _read_shape(packed, position)
+    pairs = zip_longest(_read_shape(packed, position), _shared_sizes(sequence))
+    shape = [read if shared is None else shared for read, shared in pairs]
     values = ops.narrow(packed.values, 0, _start(packed, position), sizes.product(shape))
     return ops.reshape(values, shape)
 
@@ -165,6 +176,8 @@ def split_to_sequence(
         fits = sizes.all_of([sizes.equal(total, length), sizes.less(-1, sizes.minimum(least, 0))])
         control.check(fits, "the parts must add up to {0}, and none be negative", length)
         starts, count = ops.cumulate(lengths, "add", 0) - lengths, lengths.count
+        repeated = number(unrepeated(split))
+        usual: list[Size | None] = [None if repeated is None else max(int(repeated), 0)]
 
         def bounds(index: Size) -> Shape:
             return tuple(single(_read_sizes(element(v, index))) for v in (starts, lengths))
@@ -172,6 +185,7 @@ def split_to_sequence(
         each = 1 if split is None else single(_read_sizes(split))
         control.check(sizes.less(0, each), "the parts' length must be positive")
         count = sizes.ceil_divide(length, each)
+        usual = [1 if each == 1 else None] if keepdims or split is not None else []
 
         def bounds(index: Size) -> Shape:
             return index * each, 1 if each == 1 else sizes.minimum(each, length - index * each)
@@ -182,7 +196,9 @@ def split_to_sequence(
 
     if isinstance(count, int) and count <= _MOST_LISTED:
         return Listed(x.dtype, tuple(part(index)[0] for index in range(count)))
-    return _append_each(count, [Listed(x.dtype)], part)[0]
+    (parts,) = _append_each(count, [Listed(x.dtype)], part)
+    assert isinstance(parts, Packed)
+    return replace(parts, shared=(*x.shape[:axis], *usual, *x.shape[axis + 1 :]))
 
 
 @converts("ConcatFromSequence")
