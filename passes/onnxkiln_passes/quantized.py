@@ -11,8 +11,9 @@ from .ir import composites, sizes
 from .ir import primitives as p
 from .ir.dtypes import F32, I16
 from .ir.graph import Function, Node, Value
-from .ir.op import Composite, TensorOp
-from .ir.quantization import centered, dequantize, nearest_level, quantize
+from .ir.op import TensorOp
+from .ir.quantization import centered, dequantize, float_level, quantize
+from .patterns import private
 from .rewrite import node_rule, rewrite, rule
 
 # Sums of this many products of differences of bytes fit int32.
@@ -124,18 +125,28 @@ def _is_scaled_sum(x: Value, steps: int = 6) -> bool:
     return False
 
 
-@rule(quantize)
-def requantize_by_multiplying(x: Value, scale: Value, zero: Value) -> Value | None:
-    """As QLinearConv does. Such a sum already differs in its last bit from the float32 one."""
-    if _is_positive(scale) and _is_scaled_sum(x):
-        return nearest_level(x * (1 / scale), zero, zero.dtype.limits)
+def _level(x: Value, scale: Value, zero: Value) -> Value:
+    """A product's sum is multiplied, as by QLinearConv. It already differs in its last bit."""
+    steps = x * (1 / scale) if _is_positive(scale) and _is_scaled_sum(x) else x / scale
+    return float_level(steps, zero, zero.dtype.limits)
+
+
+@rule(dequantize)
+def skip_the_integers(q: Value, scale: Value, zero: Value) -> Value | None:
+    match private(q, quantize):
+        case Node(_, operands) if q.dtype.itemsize <= 2:
+            return (_level(*operands) - zero.astype(F32)) * scale
     return None
 
 
-@node_rule(quantize, dequantize)
-def spell_out(node: Node) -> Value:
-    assert isinstance(node.op, Composite)
-    return node.op.body(*node.operands)
+@rule(quantize)
+def spell_out_quantize(x: Value, scale: Value, zero: Value) -> Value:
+    return _level(x, scale, zero).astype(zero.dtype)
+
+
+@node_rule(dequantize)
+def spell_out_dequantize(node: Node) -> Value:
+    return dequantize.body(*node.operands)
 
 
 RULES = (
@@ -150,4 +161,5 @@ RULES = (
 def quantized(function: Function) -> None:
     """Leaves no `quantize` or `dequantize` node, so that later passes need not know of them."""
     rewrite(function, RULES)
-    rewrite(function, [requantize_by_multiplying, spell_out])
+    rewrite(function, [skip_the_integers])
+    rewrite(function, [spell_out_quantize, spell_out_dequantize])

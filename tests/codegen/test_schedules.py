@@ -102,6 +102,16 @@ def matmul(c):
     return c.activation(y) if dtype == "float32" else y
 
 
+def fed_matmul(c):
+    depth, columns = (c.size(c.pick(100, 128), c.pick(150, 700)) for _ in "kn")
+    a = c.input(*[c.size(1, 2)] * c.pick(0, 1), c.size(1, c.pick(2, 9, 120)), depth)
+    if c.pick(True, False):
+        b = c.input(depth, columns)
+    else:
+        b = c.op("Transpose", c.input(columns, depth))
+    c.activation(c.op("Add", c.op("MatMul", a, b), c.input(columns)))
+
+
 def narrow_weights(c):
     depth, columns = c.size(260, 400, False), c.size(260, 400, False)
     if c.pick(True, False):
@@ -215,6 +225,7 @@ def attention(c):
 
 KINDS = [
     matmul,
+    fed_matmul,
     narrow_weights,
     integer_product,
     byte_product,

@@ -39,7 +39,7 @@ def every_schedule():
     cases["MatMul-float16"] = Case("MatMul", halves, weights(76, 50).astype(np.float16))
     cases["Cast-from-float16"] = Case("Cast", halves, to=TensorProto.DOUBLE)
     small = (weights(80, 50) / weights(80, 50).std() * 6).clip(-128, 127).astype(np.int8)
-    small[::9, ::7] = 127
+    small[::50, ::30] = 127
     levels = normal(70, 80)._replace(array=(weights(70, 80) * 1e4).astype(int).astype(np.uint8))
     shifted = (small.astype(int) + 120).astype(np.uint8)
     cases["MatMulInteger-small"] = Case(

@@ -8,10 +8,11 @@ from typing import Any
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.expr import Apply, Const, Expr, Load, Reduce, When
 from onnxkiln_passes.ir.sizes import Counter, Quotient, Size
-from onnxkiln_passes.ir.term import Term, free_symbols, substitute, walk
+from onnxkiln_passes.ir.term import Term, substitute, walk
 
 # What the schedules take a size to be, to choose between plans, when only a run knows it.
-TYPICAL_SIZE = 64
+# An input that the model shrinks to almost nothing, as it would audio, must be a larger one.
+_TYPICAL_SIZES, _ALMOST_NOTHING = (64, 1 << 10, 1 << 14, 1 << 18), 4
 
 # A vector with one of these strides is read as contiguous vectors, and shuffled together.
 SHUFFLED_STRIDES = (-1, 2, 3, 4)
@@ -48,8 +49,12 @@ def lane_of(term: Term | int) -> Lane | None:
 
 
 def guess(size: Size) -> int:
-    value = substitute(size, dict.fromkeys(free_symbols(size), TYPICAL_SIZE))
-    assert isinstance(value, int)
+    if isinstance(size, int):
+        return max(size, 0)
+    for typical in _TYPICAL_SIZES:
+        value: int = substitute(size, dict.fromkeys(size.free, typical))
+        if value > _ALMOST_NOTHING:
+            break
     return max(value, 0)
 
 

@@ -19,12 +19,16 @@ def centered(q: Value, zero: Value) -> Value:
     return q.astype(wide) - zero.astype(wide)
 
 
-def nearest_level(steps: Value, zero: Value, limits: tuple[float, float]) -> Value:
+def float_level(steps: Value, zero: Value, limits: tuple[float, float]) -> Value:
     """The nearest whole number of steps from `zero`, within `limits`. NaN gives the least."""
     low, high = limits
     level = steps.apply("round", steps) + zero.astype(steps.dtype)
     level = ops.where(level > low, level, low)
-    return ops.where(level < high, level, high).astype(zero.dtype)
+    return ops.where(level < high, level, high)
+
+
+def nearest_level(steps: Value, zero: Value, limits: tuple[float, float]) -> Value:
+    return float_level(steps, zero, limits).astype(zero.dtype)
 
 
 @Composite

@@ -14,11 +14,7 @@ from ..emitter import Emitter
 from ..lanes import guess
 from ..plan import Plan, Stage, byte_size, scratch
 from .multiplier import Left, Multiplier, has_light_epilogue, send_for
-from .products import (
-    Product,
-    has_dense_rows,
-    is_addressable,
-)
+from .products import Product, has_dense_rows, is_addressable
 from .split import Share, Split
 
 Place = Callable[[Size, Size, Shape], Load]  # By row in the block, column in the tile, and index.
@@ -51,7 +47,8 @@ class Blocks:
         )
         self.fetches_rows = plan.knob("fetch_rows", True, (False, True))
         tile_bytes = max(1, tile.rows * guess(self.depth) * tile.dtype.itemsize)
-        near = weight_bytes <= cache // 2  # Then the rows can stay in the first-level cache.
+        # Then the rows can stay in the first-level cache, unless each block unpacks the panels.
+        near = weight_bytes <= cache // 2 and product.right.element is not None
         far = weight_bytes > 4 * cache and not self.gathers
         tiles = (
             min(max((16 << 10) // tile_bytes, 2), 8)

@@ -80,7 +80,7 @@ class Strips:
             def vector(offset: Size) -> None:
                 c = channels[0] + offset
                 sums = self._sums(e, row, start, length, c, load, guarded)
-                together = 1 if self.inline else 4
+                together = 1 if self.inline else length
                 for first in range(0, length, together):
                     group = range(first, min(length, first + together))
                     e.store_all(self.kernel.finish((*row, start + k, c), sums[k]) for k in group)

@@ -9,6 +9,7 @@ from onnxkiln_passes.ir.term import substitute
 from ..lanes import guess
 from ..plan import Plan
 from .blocks import Blocks
+from .in_place import add_in_place, suits_in_place
 from .loops import fill
 from .products import conv_product, matmul_product, sole_anchor
 
@@ -20,7 +21,8 @@ def matmul(plan: Plan) -> bool:
     (*_, rows, columns), b = node.result.shape, node.operands[1]
     rows = rows if b.rank > 2 else sizes.product(node.result.shape[:-1])
     few_rows = 0 if plan.kernel.is_constant(b) else sizes.less(rows, 3)
-    if guess(columns) < 3 or few_rows == 1:
+    in_place = suits_in_place(plan, node)
+    if guess(columns) < 3 or (few_rows == 1 and in_place == 0):
         return False
     symbol = sizes.as_symbol(columns)
     one_column = sizes.equal(columns, 1) if symbol and b.rank == 2 else 0
@@ -33,11 +35,16 @@ def matmul(plan: Plan) -> bool:
                 lambda i: substitute(whole.element(i), {symbol: 1}),
             )
             fill(plan, plan.kernel.output, column)
-    if few_rows != 0:
-        with plan.only_if(few_rows * (1 - one_column)):
+    if in_place != 0:
+        with plan.only_if(in_place):
+            add_in_place(plan, node)
+    left = (1 - one_column) * (1 - in_place)
+    if left * few_rows != 0:
+        with plan.only_if(left * few_rows):
             fill(plan, plan.kernel.output, whole)
-    with plan.only_if((1 - few_rows) * (1 - one_column)):
-        Blocks(plan, matmul_product(plan, node), plan.kernel.result).store(plan.kernel.output)
+    if left * (1 - few_rows) != 0:
+        with plan.only_if(left * (1 - few_rows)):
+            Blocks(plan, matmul_product(plan, node), plan.kernel.result).store(plan.kernel.output)
     return True
 
 

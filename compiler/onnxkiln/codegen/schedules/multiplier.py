@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.expr import Expr, Load, Lookup, grid
@@ -50,12 +51,13 @@ class Multiplier:
         """Panels take their turns across the columns' equal `parts` first."""
         self.parts = parts
         self.product, self.inline, self.depth = product, inline, sizes.product(product.depth)
-        self.weight_bytes = guess(byte_size(product.right.stream))
-        self.prefetches = plan.knob(
-            "prefetch", self.weight_bytes > _PREFETCHED_BYTES, (False, True)
+        # Pairs take their weights slowly enough for the hardware's own prefetcher.
+        streams = (
+            guess(byte_size(product.right.stream)) > _PREFETCHED_BYTES and product.tile.run != 2
         )
+        self.prefetches = plan.knob("prefetch", streams, (False, True))
         self.decoded = scratch("decoded", product.tile.dtype, self.depth, product.tile.width)
-        self.scratch = [self.decoded] if product.right.costly else []
+        self.scratch = [self.decoded] if product.right.unpack else []
 
     def left_in_place(self, e: Emitter, batch: Shape, first: Size) -> Left:
         product = self.product
@@ -90,13 +92,9 @@ class Multiplier:
         """`count` rows, a number that differs from `counts` only by whole tiles."""
         product, tile = self.product, self.product.tile
         number = e.index(product.matrix(batch) * product.across + panel)
-
         part = product.across // self.parts
-        following = number + (
-            1
-            if self.parts == 1
-            else part - (product.across - 1) * sizes.less(product.across, panel + part + 1)
-        )
+        in_last_part = 1 if self.parts == 1 else sizes.less(product.across, panel + part + 1)
+        following = number + part - (product.across - 1) * in_last_part
 
         def store(rows: Rows) -> None:
             def cells(columns: Sequence[tuple[Size, Size]]) -> None:
@@ -120,18 +118,14 @@ class Multiplier:
             operands = product.right.complete(e, number, operands)
             tile.sweep(e, count, counts, operands, store, inline=self.inline)
 
-        def packed(k: Shape, column: Size) -> Expr:
-            return product.right.element(number, k, column)
+        def unpacked() -> None:
+            assert product.right.unpack
+            product.right.unpack(e, number, self.decoded)
+            sweep(lambda k, j: self.decoded[sizes.ravel(k, product.depth), j], count, counts)
 
-        def decoded(k: Shape, column: Size) -> Load:
-            return self.decoded[sizes.ravel(k, product.depth), column]
-
-        def decode_first() -> None:
-            for steps in tile.steps(e, product.depth):
-                e.store_all((decoded(k, j), packed(k, j)) for k in steps for j in tile.columns())
-            sweep(decoded, count, counts)
-
-        if product.right.costly:
-            e.choose([count - 2], decode_first, lambda: sweep(packed, 1, 1))
+        if not (element := product.right.element):
+            unpacked()
+        elif product.right.unpack:
+            e.choose([count - 2], unpacked, lambda: sweep(partial(element, number), 1, 1))
         else:
-            sweep(packed, count, counts)
+            sweep(partial(element, number), count, counts)

@@ -18,7 +18,8 @@ from ..lanes import counters_in, is_dense, loads_in
 from ..plan import Plan
 from .integers import as_bytes
 from .loops import fill, materialize
-from .panels import Layout, Panels, panels
+from .panels import panels
+from .panels.layout import Layout, Panels
 from .tile import Tile
 
 

@@ -22,6 +22,7 @@ from ..raw import multiply_add, raw
 _IN_FLIGHT = 8  # Independent sums that keep the multipliers busy: their latency times their number.
 _UNROLLED_DEPTH = 9
 _SHORT_DEPTH = 32
+_IN_STEP = 12  # Vectors that hide the latency of an activation.
 _LINE = 64
 _ONES = 0x0001_0001
 
@@ -85,7 +86,7 @@ class Tile:
             group or plan.knob("unroll", 4 if run == 1 else 1, (1, 2, 4, 8)),
             run,
             group,
-            plan.knob("epilogue_rows", 2 if vectors < 4 else 1, (1, 2, 3, 6)),
+            plan.knob("epilogue_rows", min(_IN_STEP // vectors, height), range(1, 9)),
         )
 
     @property

@@ -18,7 +18,7 @@ from onnxkiln_passes.ir.sizes import Size
 from ...emitter import Emitter
 from ...lanes import guess
 from ...plan import Plan, scratch
-from ..panels import arrange_panels
+from ..panels.layout import arrange_panels
 from ..split import prefetcher
 from ..tile import Operands, Rows, Tile
 from .choice import Axis
