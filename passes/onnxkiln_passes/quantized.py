@@ -11,9 +11,8 @@ from .ir import composites, sizes
 from .ir import primitives as p
 from .ir.dtypes import F32, I16
 from .ir.graph import Function, Node, Value
-from .ir.op import TensorOp
 from .ir.quantization import centered, dequantize, float_level, quantize
-from .patterns import private
+from .patterns import private, remake
 from .rewrite import node_rule, rewrite, rule
 
 # Sums of this many products of differences of bytes fit int32.
@@ -42,8 +41,7 @@ def _same_number(a: Value, b: Value) -> bool:
 
 def _repeat(node: Node, x: Value) -> Value:
     """The op of `node`, on another first operand."""
-    assert isinstance(node.op, TensorOp)
-    return node.op(x, *node.operands[1:], **node.attrs)
+    return remake(node, x, *node.operands[1:])
 
 
 @node_rule(p.transpose, p.reshape, p.relabel, p.slice, p.broadcast, p.gather)
@@ -110,8 +108,7 @@ def multiply_integers(node: Node) -> Value | None:
         varies = bool(_varying_axes(a_scale) - {0} or _varying_axes(b_scale) - {b.rank - 1})
     if varies or not sizes.at_most(depth, _LONGEST_EXACT_SUM):
         return None
-    assert isinstance(node.op, TensorOp)
-    sums = node.op(centered(a, a_zero), centered(b, b_zero), **node.attrs)
+    sums = remake(node, centered(a, a_zero), centered(b, b_zero))
     return sums.astype(F32) * (a_scale * b_scale)
 
 

@@ -36,7 +36,7 @@ class Blocks:
             and not product.overlaps
             and has_dense_rows(product.left)
             and product.left.shape[-1] % tile.run == 0
-            and plan.knob("gather_rows", weight_bytes <= 8 * cache, (False, True))
+            and plan.knob("gather_rows", weight_bytes <= 4 * cache, (False, True))
         )
         self.product = product if self.gathers else product.with_addressable_left(plan)
         self.multiplier = Multiplier(

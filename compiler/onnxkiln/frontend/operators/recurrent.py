@@ -104,11 +104,12 @@ class _Layer:
     def clipped(self, x: Value) -> Value:
         return x if self.clip is None else ops.clamp(x, -self.clip, self.clip)
 
-    def weights(self, ways: range) -> tuple[Value, Value, Value]:
-        """R transposed, the input's bias and the state's bias."""
+    def parts(self, ways: range) -> tuple[Value, Value, Value, Sequence[Callable[[Value], Value]]]:
+        """R transposed, the input's bias, the state's bias, and the activations."""
         both = _rows(self.b, ways)
         biases = (ops.narrow(both, -1, k * self.width, self.width) for k in (0, 1))
-        return ops.swap_last(_directions(self.r, ways)), next(biases), next(biases)
+        recurrence = ops.swap_last(_directions(self.r, ways))
+        return recurrence, next(biases), next(biases), self.activations[ways.start]
 
     def run(
         self,
@@ -205,10 +206,7 @@ def rnn(
     layer = _Layer(x, w, r, b, lengths, ["Tanh"], **attrs)
 
     def build(ways: range) -> tuple[Value, Cell]:
-        (recurrence, input_bias, state_bias), (f,) = (
-            layer.weights(ways),
-            layer.activations[ways.start],
-        )
+        recurrence, input_bias, state_bias, (f,) = layer.parts(ways)
         cell = lambda projected, h: [f(layer.clipped(ops.matmul(h, recurrence) + projected))]
         return input_bias + state_bias, cell
 
@@ -232,10 +230,7 @@ def gru(
     gate = layer.gate
 
     def build(ways: range) -> tuple[Value, Cell]:
-        (recurrence, input_bias, state_bias), (f, g) = (
-            layer.weights(ways),
-            layer.activations[ways.start],
-        )
+        recurrence, input_bias, state_bias, (f, g) = layer.parts(ways)
         first = recurrence if linear_before_reset else gate(recurrence, 0, 2)
         second = None if linear_before_reset else gate(recurrence, 2)
 
@@ -270,10 +265,7 @@ def lstm(
     layer = _Layer(x, w, r, b, lengths, ["Sigmoid", "Tanh", "Tanh"], **attrs)
 
     def build(ways: range) -> tuple[Value, Cell]:
-        (recurrence, input_bias, state_bias), (f, g, squash) = (
-            layer.weights(ways),
-            layer.activations[ways.start],
-        )
+        recurrence, input_bias, state_bias, (f, g, squash) = layer.parts(ways)
         peeks = None if peepholes is None else _rows(ops.widen(peepholes), ways)
 
         def cell(projected: Value, h: Value, c: Value) -> list[Value]:

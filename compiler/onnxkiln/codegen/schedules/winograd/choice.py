@@ -14,6 +14,7 @@ from onnxkiln_passes.ir.dtypes import Array
 from onnxkiln_passes.ir.evaluate import static
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Size
+from onnxkiln_passes.ir.term import substitute
 
 from ...plan import Plan
 from ..integers import as_bytes
@@ -23,6 +24,7 @@ _MOST_POINTS = 36  # Larger patches lose too much accuracy.
 _BYTES_A_CYCLE = 6  # What one core reads from main memory, which is where large weights are.
 _TRANSFORM_CYCLES = 3  # For one vector at one point of a patch.
 _TYPICAL_POSITIONS = 1024  # In a map whose size only a run knows.
+_TYPICAL_IMAGE_SIDE = 384
 _WORTHWHILE = 0.85
 
 
@@ -52,12 +54,23 @@ class Axis:
         taps = np.arange(self.pieces * self.taps)
         return taps.reshape(self.pieces, self.taps, order="C" if self.stride == 1 else "F")
 
+    def source(self, output: Size, piece: Size, point: Size) -> Size:
+        """Where in the padded input a point lies, in the patch that starts at `output`."""
+        if self.stride == 1:
+            return output + (piece * self.taps + point) * self.dilation
+        return (output + point) * self.stride + piece
+
     def patches(self, size: Size) -> Size:
         return sizes.ceil_divide(size, self.outputs * self.dilation) * self.dilation
 
     def first_output(self, patch: Size) -> Size:
         """A dilated filter's patches interleave."""
         return patch // self.dilation * self.outputs * self.dilation + patch % self.dilation
+
+
+def copies_phases(axes: Sequence[Axis], channels: int, lanes: int) -> bool:
+    """A few channels fill vectors only once the phases of a stride lie beside them."""
+    return channels < lanes and any(axis.stride > 1 for axis in axes)
 
 
 def _options(length: int, stride: int, dilation: int) -> Iterator[Axis]:
@@ -75,9 +88,7 @@ def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
     *lengths, channels, columns = static(node.operands[1].shape)
     batch, *space, _ = node.result.shape
     lanes, exact = plan.target.lanes(), not node.result.dtype.is_float
-    typical = round(_TYPICAL_POSITIONS ** (1 / max(1, sum(size != 1 for size in space))))
-    extents = [size if isinstance(size, int) else typical for size in space]
-    images = batch if isinstance(batch, int) else 1
+    images, extents = batch if isinstance(batch, int) else 1, _typical(space)
 
     def product_cycles(rows: int, depth: int, itemsize: int = 2 if exact else 4) -> float:
         arithmetic = rows * depth * math.ceil(columns / lanes) / (3 if exact else 2)
@@ -88,8 +99,7 @@ def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
         rows = images * math.prod(static([axis.patches(n) for axis, n in zip(axes, extents)]))
         depth = channels * math.prod(axis.pieces for axis in axes)
         vectors = math.ceil(depth / lanes) + math.ceil(columns / lanes)
-        strided = any(axis.stride > 1 for axis in axes)
-        copying = images * math.prod(extents) * depth * (0.8 if channels >= lanes else 1) * strided
+        copying = images * math.prod(extents) * depth * copies_phases(axes, channels, lanes)
         transforms = rows * vectors * _TRANSFORM_CYCLES
         return (
             math.prod(a.points for a in axes) * (product_cycles(rows, depth) + transforms) + copying
@@ -110,6 +120,20 @@ def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
     best = next(iter(ranked))
     default = best if cycles(ranked[best]) < _WORTHWHILE * direct else "direct"
     return ranked.get(plan.knob("patch", default, ["direct", *ranked]))
+
+
+def _typical(space: Sequence[Size]) -> list[int]:
+    """A free side is a moderate one, or less if the model has shrunk an image that far."""
+    rank = max(1, sum(size != 1 for size in space))
+    longest = round(_TYPICAL_POSITIONS ** (1 / rank))
+
+    def side(size: Size) -> int:
+        if isinstance(size, int):
+            return size
+        shrunk: int = substitute(size, dict.fromkeys(size.free, _TYPICAL_IMAGE_SIDE))
+        return longest if rank == 1 else min(max(shrunk, 8), longest)
+
+    return list(map(side, space))
 
 
 def _label(axes: Sequence[Axis]) -> str:

@@ -22,7 +22,7 @@ from ..loops import materialize
 from ..products import has_dense_rows
 from ..split import Split
 from ..tile import Tile
-from .choice import Axis
+from .choice import Axis, copies_phases
 from .filters import Filters
 from .toom_cook import ToomCook
 
@@ -31,11 +31,11 @@ _REREAD_COST = 10  # An input whose formula costs more is computed once, by an e
 
 @dataclass(frozen=True)
 class _Input:
-    """Position `p` of a patch reads `values` at `p - before`, or zero if that is out of range."""
+    """Patches read `values` along `axes`, after `before` zeros. Any place past them is zero too."""
 
     values: Formula
     before: Shape
-    pieces: tuple[int, ...]
+    axes: Sequence[Axis]
 
 
 class Patches:
@@ -57,10 +57,9 @@ class Patches:
             self.plan.kernel.operands(self.node)[0],
             tuple(p for p, _ in self.node.attrs["pads"]),
         )
-        pieces = tuple(axis.pieces for axis in self.axes)
-        if all(axis.stride == 1 for axis in self.axes):
+        if not copies_phases(self.axes, guess(x.shape[-1]), self.tile.lanes):
             cheap = has_dense_rows(x) and guess(cost(x.element(grid(x.shape)))) <= _REREAD_COST
-            return _Input(x if cheap else materialize(self.plan, x), before, pieces)
+            return _Input(x if cheap else materialize(self.plan, x), before, self.axes)
 
         def element_at(i: Shape) -> Expr:
             """The phases of a stride become channels."""
@@ -70,11 +69,12 @@ class Patches:
             return when(within(place, x.shape[1:-1]), x[(i[0], *place, i[-1])], const(0, F32))
 
         space = [n * axis.outputs + axis.taps - 1 for axis, n in zip(self.axes, self.grid[1:])]
+        pieces = [axis.pieces for axis in self.axes]
         split = materialize(
             self.plan, Formula(F32, (x.shape[0], *space, *pieces, x.shape[-1]), element_at)
         )
         joined = primitives.reshape.define(split, shape=(x.shape[0], *space, self.filters.depth))
-        return _Input(joined, (0,) * len(space), (1,) * len(space))
+        return _Input(joined, (0,) * len(space), [Axis(axis.rule, 1, 1, 1) for axis in self.axes])
 
     def add_stage(self) -> None:
         count, tile = sizes.product(self.grid), self.tile
@@ -106,14 +106,13 @@ class Patches:
     def _transform_input(self, e: Emitter, row: Size, corner: Shape) -> None:
         source, rules = self.input.values, [axis.rule for axis in self.axes]
         channels, space = source.shape[-1] // self.tile.run, source.shape[1:-1]
-        with e.loops(self.input.pieces) as piece:
-            start = sizes.ravel(piece, self.input.pieces) * channels
+        pieces = [axis.pieces for axis in self.input.axes]
+        with e.loops(pieces) as piece:
+            start = sizes.ravel(piece, pieces) * channels
 
             def place(point: Sequence[Size]) -> list[Size]:
-                steps = zip(self.axes, corner[1:], piece, point, self.input.before)
-                return [
-                    i + (p * axis.taps + k) * axis.dilation - pad for axis, i, p, k, pad in steps
-                ]
+                steps = zip(self.input.axes, corner[1:], piece, point, self.input.before)
+                return [axis.source(i, p, k) - pad for axis, i, p, k, pad in steps]
 
             def transform(guarded: bool) -> None:
                 def channel(step: Size) -> None:
