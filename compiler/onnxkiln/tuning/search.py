@@ -90,7 +90,8 @@ class Search:
             [self._features(Candidate(task, point), case) for point in points]
             for points in (untried, [space.default, *taken])
         )
-        tried += [trial.features for trial in self.history if trial.kernel == task.digest]
+        own = task.digest, case.call.size
+        tried += [trial.features for trial in self.history if (trial.kernel, trial.size) == own]
         return untried[ranker.choose(known, tried)]
 
     def _describe(self, candidate: Candidate, case: Case) -> Features:
