@@ -15,7 +15,7 @@ from benchmarks.markdown import Table, figure
 
 DIGITS = Path(__file__).parents[1] / "tutorials" / "digits"
 WIDTH = 4096
-QUICK_SECONDS, QUICK_REPEATS = 0.5, 5
+QUICK_SECONDS, QUICK_REPEATS = 0.5, 3
 
 FEED, PROTO = "dict(numpy.load('inputs.npz'))", "onnx.load('m.onnx')"
 # In this order, with one cache: a compile finds the kernels of the first.

@@ -151,6 +151,12 @@ def test_bench_races_onnxruntime():
     assert theirs["ratio"] == theirs["latency"]["median"] / ours["latency"]["median"]
 
 
+@pytest.mark.long
+def test_bench_compares_only_the_declared_outputs():
+    flags = ("--keep", "/2/Relu_output_0", "--against", "onnxruntime", "--seconds", "0")
+    assert document("bench", DIGITS, *flags)["engines"]["onnxkiln"]["error"] < 1e-5
+
+
 def test_profile_accounts_for_every_node_and_writes_its_files(artifact, tmp_path):
     files = ("--html", tmp_path / "p.html", "--trace", tmp_path / "t.json")
     kernels = document("profile", artifact, "-i", IMAGES, "--seconds", "0", *files)["kernels"]

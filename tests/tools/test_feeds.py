@@ -30,6 +30,7 @@ def files(tmp_path, monkeypatch):
     np.save("a.npy", A)
     np.save("b.npy", B)
     np.savez("both.npz", **{"a": A, "b=c": B})
+    np.savez("unnamed.npz", A, B)
     np.savez("only-b.npz", **{"b=c": B})
     data = tmp_path / "case" / "test_data_set_0"
     data.mkdir(parents=True)
@@ -48,6 +49,7 @@ def files(tmp_path, monkeypatch):
     "sources",
     [
         ["both.npz"],
+        ["unnamed.npz"],
         ["a.npy", "b.npy"],
         ["b=c=b.npy", "a=a.npy"],
         ["only-b.npz", "a.npy"],

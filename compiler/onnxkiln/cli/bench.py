@@ -54,7 +54,9 @@ def bench(
         raise NoSuchFile(f"{peers[0]} needs the ONNX model, and {source} is missing: use --onnx")
     for peer in peers:
         if not find_spec(peer):
-            raise Fail(f"--against {peer} needs that package: pip install {peer}")
+            # OpenVINO's one other dependency is its telemetry, which the race refuses.
+            alone = "--no-deps " * (peer == Peer.OPENVINO)
+            raise Fail(f"--against {peer} needs that package: pip install {alone}{peer}")
     threads = running.thread_count()
     with TemporaryDirectory(prefix="onnxkiln-") as folder:
         artifact = model if compiled else Path(folder, "model.kiln")

@@ -36,14 +36,17 @@ def read_feeds(sources: Sequence[str], ports: Sequence[Port]) -> dict[str, Any]:
         is_raw = isinstance(value, np.ndarray) and value.dtype == np.dtype(f"V{dtype.itemsize}")
         feeds[name] = value.view(dtype) if is_raw else value
 
+    def first_missing(path: Path) -> str:
+        for port in required:
+            if port.name not in feeds:
+                return port.name
+        raise InvalidArgument(f"{path}: the model takes only {len(required)} inputs")
+
     def add_file(path: Path, name: str | None) -> None:
-        missing = [port for port in required if port.name not in feeds]
-        if name is None and not missing:
-            raise InvalidArgument(f"{path}: the model takes only {len(required)} inputs")
-        port = missing[0] if name is None else by_name.get(name)
+        port = by_name.get(name or first_missing(path))
         with _reading(path):
             stored_name, value = _read_pb(path, port) if path.suffix == ".pb" else _read_npy(path)
-        add(path, name or (stored_name if stored_name in by_name else missing[0].name), value)
+        add(path, name or (stored_name if stored_name in by_name else first_missing(path)), value)
 
     for source in sources:
         path = Path(source)
@@ -58,7 +61,8 @@ def read_feeds(sources: Sequence[str], ports: Sequence[Port]) -> dict[str, Any]:
             with _reading(path), open(path, "rb") as stream:
                 arrays = dict(np.lib.npyio.NpzFile(stream))
             for name, array in arrays.items():
-                add(path, name, array)
+                unnamed = name not in by_name and re.fullmatch(r"arr_\d+", name)  # np.savez's.
+                add(path, first_missing(path) if unnamed else name, array)
         else:
             add_file(path, None)
     return feeds

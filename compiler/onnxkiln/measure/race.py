@@ -90,7 +90,8 @@ def race(
                     engines.remove(engine)
                     continue
                 if reference:
-                    results[engine.name].error[case] = relative_error(outputs, expected[case])
+                    declared = outputs[: len(expected[case])]  # Kept inner tensors follow these.
+                    results[engine.name].error[case] = relative_error(declared, expected[case])
             for name, latency in interleave(engines, seconds).items():
                 results[name].latency[case] = latency
         for engine in engines:
