@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from command_line import DIGITS, IMAGES, ROOT
 
-from benchmarks import chart
+from benchmarks import chart, commands
 from benchmarks.operators.cases import CASES, SIZES
 from benchmarks.targets import TARGETS
 from benchmarks.zoo import heldout, main
@@ -80,3 +80,12 @@ def test_a_race_reports_ratios_and_failures_and_can_be_drawn(tmp_path):
     done = benchmark("benchmarks.race", good, "--reuse", "--latency", "--seconds", "0")
     assert done.returncode == 0 and "Cold start" not in done.stdout
     assert (good / "model.kiln").stat().st_mtime_ns == written
+
+
+@pytest.mark.long
+def test_every_command_is_timed_on_both_models():
+    done = benchmark("benchmarks.commands", "--layers", "1")
+    assert done.returncode == 0, done.stderr
+    rows = [line.split("|")[2:-1] for line in done.stdout.splitlines() if line.startswith("| `")]
+    assert len(rows) == len(commands.COMMANDS) + len(commands.PROGRAMS)
+    assert all(float(cell) > 0 for row in rows for cell in row)
