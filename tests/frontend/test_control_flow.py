@@ -6,6 +6,7 @@ import pytest
 
 from onnxkiln.frontend import import_model
 from onnxkiln_passes.ir import control
+from onnxkiln_passes.ir.errors import IRError
 from onnxkiln_runtime import OnnxKilnError
 
 from .model_runs import assert_close, compiled, interpreted, normal, parse, reference
@@ -217,6 +218,23 @@ def test_the_items_of_a_split_keep_their_known_sizes(agree):
     )
     assert import_model(model).outputs[0].shape == [None, 3]
     agree(model, *({"x": normal(3, 3), "repeats": np.array([2, 1, 4]), "at": k} for k in (0, -1)))
+
+
+BAG = """g (float[n,3] x, int64[m] offsets, int64[1] i) => (y) {
+    j = Add(i, one)
+    k = Add(j, one)
+    start = Slice(offsets, i, j)
+    end = Slice(offsets, j, k)
+    y = Slice(x, start, end)
+}"""
+
+
+def test_a_bound_may_be_a_slice_of_one_number(agree):
+    """As PyTorch exports an `EmbeddingBag`."""
+    model, feeds = parse(BAG, one=[1]), {"x": normal(5, 3), "offsets": np.array([0, 2, 2, 5])}
+    agree(model, *(feeds | {"i": np.array([k])} for k in range(3)))
+    with pytest.raises(IRError, match="must be fixed, is 0 but must be 1"):
+        interpreted(model)(feeds | {"i": np.array([3])})
 
 
 def test_a_position_outside_a_sequence_is_an_error():

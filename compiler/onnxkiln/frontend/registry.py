@@ -16,9 +16,11 @@ from inspect import Parameter, signature
 from typing import Any, TypeAlias, TypeVar
 
 from onnxkiln_passes.ir import ops
+from onnxkiln_passes.ir.builder import current
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Shape
+from onnxkiln_passes.ir.term import free_symbols
 
 from . import operators
 from .tensors import Strings
@@ -92,7 +94,15 @@ def _argument(parameter: Parameter, value: Any) -> Any:
         return None if parameter.default is parameter.empty else parameter.default
     if wanted in ("Value", "Static"):
         require(isinstance(value, Value), f"input {parameter.name!r} must be a tensor")
-    return ops.to_sizes(value) if wanted == "Static" else value
+    return ops.to_sizes(_counted(value)) if wanted == "Static" else value
+
+
+def _counted(x: Value) -> Value:
+    """Exporters pick one number with `v[i:i+1]`, whose length only a run can confirm."""
+    inputs = free_symbols(tuple(param.shape for param in current().function.body.params))
+    if isinstance(x.count, int) or not inputs.isdisjoint(free_symbols(x.count)):
+        return x
+    return ops.require_shape(x, [1] * x.rank, "the number of values, which must be fixed,")
 
 
 _TABLE: dict[tuple[str, str], list[Converter]] = {}
