@@ -3,6 +3,7 @@ import os
 import time
 
 import numpy as np
+import onnx
 import pytest
 from tools.command_line import refuse, succeed
 from tuning import dense
@@ -11,6 +12,7 @@ import onnxkiln
 from onnxkiln.codegen import program, steps
 from onnxkiln.tuning import measuring
 from onnxkiln.tuning.records import read_records
+from onnxkiln_runtime.errors import InvalidArgument
 
 
 @pytest.fixture
@@ -55,6 +57,15 @@ def test_refusals_name_the_cause_and_change_nothing(tmp_path, model, arguments, 
     paths = {"MODEL": model, "R": tmp_path / "r.jsonl"}
     assert message in refuse("tune", model, *(paths.get(x, x) for x in arguments))
     assert (list(tmp_path.iterdir()), model.read_bytes()) == ([model], dense.MODEL)
+
+
+@pytest.mark.long
+def test_seeded_inputs_get_the_sizes_that_the_model_needs(tmp_path):
+    model = onnx.load_from_string(dense.MODEL)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "depth"
+    assert onnxkiln.tune(model, tmp_path / "r", trials=0, threads=1).confirmed
+    with pytest.raises(InvalidArgument):
+        onnxkiln.tune(model, tmp_path / "r", inputs={"x": np.ones((2, 3), np.float32)})
 
 
 @pytest.mark.long

@@ -108,7 +108,8 @@ def trial(
     for case, (given, cold) in enumerate(cases):
         feeds = {**given, BALLAST: ballast[: cold // row_bytes]}
         expected, actual = (session.run(None, feeds) for session in sessions)
-        reply[f"error.{case}"] = np.array(relative_error(actual, expected))
+        is_same = np.array_equal(actual[0], expected[0])  # As most are, and it is far quicker.
+        reply[f"error.{case}"] = np.array(0 if is_same else relative_error(actual, expected))
         samplers = [partial(_probed, s, feeds, own) for s, own in zip(sessions, steps)]
         reply[f"seconds.{case}"] = np.array(_take_turns(samplers, seconds, _is_plainly_slower))
     return reply

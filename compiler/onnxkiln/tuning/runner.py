@@ -19,6 +19,8 @@ from onnxkiln_runtime.errors import Fail, InvalidArgument, OnnxKilnError
 from .jobs import Job, Reply
 from .processes import die_with_parent, ending, run_forked
 
+_ERRORS = {kind.__name__: kind for kind in OnnxKilnError.__subclasses__()}
+
 
 class Runner:
     """The tuner cannot fork jobs itself: a child may not use a GPU that its parent has opened."""
@@ -50,19 +52,21 @@ class Runner:
 def decode(content: bytes) -> Reply | OnnxKilnError:
     with np.load(io.BytesIO(content), allow_pickle=False) as file:
         reply = dict(file)
-    if "check" in reply:
-        refusal = InvalidArgument(str(reply["failure"]))
-        refusal.check = tuple(reply["check"].tolist()) or None
-        return refusal
-    return Fail(str(reply["failure"])) if "failure" in reply else reply
+    if "failure" not in reply:
+        return reply
+    kind, message = reply["failure"].tolist()
+    error = _ERRORS.get(kind, Fail)(message)
+    if isinstance(error, InvalidArgument):
+        error.check = tuple(reply["check"].tolist()) or None
+    return error
 
 
 def _answer(job: Job) -> bytes:
     call = partial(job.function, *job.artifacts, **job.arguments)
-    ((_, result),) = run_forked([call], 1, math.inf, job.limit)
-    reply = {"failure": np.array(str(result))} if isinstance(result, OnnxKilnError) else result
-    if isinstance(result, InvalidArgument):
-        reply["check"] = np.array(result.check or ())
+    ((_, reply),) = run_forked([call], 1, math.inf, job.limit)
+    if isinstance(reply, OnnxKilnError):
+        check = getattr(reply, "check", None) or ()
+        reply = {"failure": np.array([type(reply).__name__, str(reply)]), "check": np.array(check)}
     content = io.BytesIO()
     np.savez(content, allow_pickle=False, **reply)
     return content.getvalue()
