@@ -76,7 +76,8 @@ class Case:
         ]
         output = onnx.ValueInfoProto(name=self.nodes[-1].output[0])
         graph = helper.make_graph(self.nodes, "case", inputs, [output], self.weights)
-        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
+        opsets = [helper.make_opsetid("", 18), helper.make_opsetid("com.microsoft", 1)]
+        return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
     def feeds(self):
         for run in self.sizes:
@@ -119,6 +120,17 @@ def narrow_weights(c):
     else:
         w = c.op("DequantizeLinear", c.weight(depth, columns, dtype="int8"), c.weight(columns))
     c.op("MatMul", c.input(c.size(1, 40, True), depth), w)
+
+
+def four_bit_weights(c):
+    block, columns = c.pick(16, 32, 128), c.size(3, 300, False)
+    depth = block * c.size(1, 9, False) - c.pick(0, 0, 0, 5)
+    blocks = -(-depth // block)
+    parts = [c.weight(columns, blocks, block // 2, dtype="uint8"), c.weight(columns * blocks)]
+    parts += [c.weight(columns * -(-blocks // 2), dtype="uint8")] * c.pick(0, 1)
+    x = c.input(c.size(1, c.pick(3, 40), True), depth)
+    attrs = {"K": depth, "N": columns, "bits": 4, "block_size": block, "domain": "com.microsoft"}
+    c.activation(c.op("MatMulNBits", c.op("Abs", x) if c.pick(0, 1) else x, *parts, **attrs))
 
 
 def integer_product(c):
@@ -227,6 +239,7 @@ KINDS = [
     matmul,
     fed_matmul,
     narrow_weights,
+    four_bit_weights,
     integer_product,
     byte_product,
     gates,

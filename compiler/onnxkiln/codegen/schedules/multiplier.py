@@ -20,6 +20,7 @@ from .split import prefetcher
 from .tile import Operands, Rows
 
 _INLINED_COST = 12  # A longer epilogue runs in a loop over the tile's rows, to keep the code small.
+_ROWS_WORTH_UNPACKING = 4
 _PREFETCHED_BYTES = 64 << 10
 
 Left = Callable[[Size], Callable[[Shape], Expr]]  # By row within the block, then step.
@@ -123,7 +124,14 @@ class Multiplier:
             product.right.unpack(e, number, self.decoded)
             sweep(lambda k, j: self.decoded[sizes.ravel(k, product.depth), j], count, counts)
 
-        if not (element := product.right.element):
+        def row_by_row() -> None:
+            assert product.right.dot
+            with e.loop(count) as row:
+                store([(row, product.right.dot(e, number, left(row)))])
+
+        if product.right.dot:
+            e.choose([count - _ROWS_WORTH_UNPACKING], unpacked, row_by_row)
+        elif not (element := product.right.element):
             unpacked()
         elif product.right.unpack:
             e.choose([count - 2], unpacked, lambda: sweep(partial(element, number), 1, 1))

@@ -29,11 +29,13 @@ class Layout:
 class Panels:
     """Panels are numbered by batch, then group, then first column."""
 
-    # By panel, step and column within the panel. Without it, a panel is always unpacked.
+    # By panel, step and column within the panel. Without it, a tile needs `unpack`.
     element: Callable[[Size, Shape, Size], Expr] | None
     stream: Buffer  # The largest buffer behind it, whose first axis counts panels.
     # Where reading `element` is costly: writes a panel to `[steps, width]`, for many rows to use.
     unpack: Callable[[Emitter, Size, Buffer], None] | None = None
+    # For a row or two, instead of unpacking: a panel times a row, as sums by column.
+    dot: Callable[[Emitter, Size, Callable[[Shape], Expr]], Callable[[Size], Expr]] | None = None
     # Completes a tile's operands for a panel.
     complete: Callable[[Emitter, Size, Operands], Operands] = lambda _, __, operands: operands
 
@@ -46,3 +48,9 @@ def arrange_panels(array: Array, view: tuple[int, ...], width: int, run: int, dt
         array = np.pad(array, [(0, 0), (0, 0), (0, -depth % run), (0, 0), (0, -columns % width)])
     split = array.reshape(batch, taps, -(-depth // run), run, groups, -(-columns // width), width)
     return np.ascontiguousarray(split.transpose(0, 4, 5, 1, 2, 6, 3), dtype)
+
+
+def arrange_leaf(array: Array, columns: int, inner: int, width: int) -> Array:
+    """`[outer, columns, inner]` as `[panels, outer * inner, width]`."""
+    rows = array.reshape(-1, columns, inner).transpose(0, 2, 1).reshape(-1, columns)
+    return arrange_panels(rows, (1, 1, len(rows), 1, columns), width, 1, rows.dtype.str)

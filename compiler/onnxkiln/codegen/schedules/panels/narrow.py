@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
+from functools import cache, partial
 from itertools import product
 
 from onnxkiln_passes.ir import sizes
-from onnxkiln_passes.ir.dtypes import I32, U8, Array
+from onnxkiln_passes.ir.dtypes import I32, U8, Array, DType
 from onnxkiln_passes.ir.expr import Apply, Buffer, Expr, Formula, Load, Lookup, When, apply, grid
 from onnxkiln_passes.ir.sizes import Counter, Shape, Size
 from onnxkiln_passes.ir.term import replace, substitute, walk
@@ -14,7 +17,8 @@ from ...emitter import Emitter
 from ...lanes import cost, guess, loads_in
 from ...plan import Plan, byte_size
 from ..tile import Tile
-from .layout import Layout, Panels, arrange_panels
+from .layout import Layout, Panels, arrange_leaf
+from .nibbles import IN_A_WORD, Nibbles, arrange_words
 
 
 def decoded(plan: Plan, formula: Formula, layout: Layout, tile: Tile) -> Panels | None:
@@ -44,33 +48,52 @@ def decoded(plan: Plan, formula: Formula, layout: Layout, tile: Tile) -> Panels 
         return None
     params = {buffer: param for param, buffer in plan.kernel.inputs.items()}
     panel, lane = Counter("panel", count), Counter("column", tile.width)
-    buffers: dict[tuple[Buffer, int], Buffer] = {}
-    swaps: dict[Load, Load] = {}
-    for load, (inner, position) in places.items():
-        if (load.buffer, inner) not in buffers:
-            shape = (count, load.buffer.shape[0] // columns, tile.width)
-            buffers[load.buffer, inner] = plan.pack(
-                params[load.buffer], load.dtype, shape, arrange_leaf, columns, inner, tile.width
-            )
-        swaps[load] = buffers[load.buffer, inner][panel.size, position, lane.size]
-    value = _in_words(replace(value, swaps, lambda _: True))
     steps = [sizes.as_symbol(i) for i in index[len(layout.batch) : -1]]
+    buffers: dict[tuple[Buffer, int], Buffer] = {}
 
-    def element(at: Size, k: Shape, within: Size) -> Expr:
+    def packed(load: Load, dtype: DType, arrange: Callable[..., Array]) -> Load:
+        (inner, position), run = places[load], dtype.itemsize // load.dtype.itemsize
+        if (load.buffer, inner) not in buffers:
+            shape = (count, load.buffer.shape[0] // columns // run, tile.width)
+            buffers[load.buffer, inner] = plan.pack(
+                params[load.buffer], dtype, shape, arrange, columns, inner // run, tile.width
+            )
+        return buffers[load.buffer, inner][panel.size, position // run, lane.size]
+
+    swaps: dict[Expr, Expr] = {}
+    nibbles = Nibbles.find(value, steps[0]) if len(steps) == 1 and steps[0] else None
+    if nibbles and places[nibbles.source][0] % 4 == 0:
+        word = packed(nibbles.source, I32, arrange_words)
+        swaps[nibbles.level], swaps[nibbles.source] = nibbles.level_in(word), word
+    else:
+        nibbles = None
+    swaps |= {load: packed(load, load.dtype, arrange_leaf) for load in places if load not in swaps}
+
+    @cache
+    def in_panels(part: Expr) -> Expr:
+        return _in_words(replace(part, swaps, lambda _: True))
+
+    def read(part: Expr, at: Size, k: Shape, within: Size) -> Expr:
         known = {panel: at, lane: within, column: at * tile.width + within}
-        result: Expr = substitute(value, known | {s: i for s, i in zip(steps, k) if s})
+        result: Expr = substitute(in_panels(part), known | {s: i for s, i in zip(steps, k) if s})
         return result
 
-    largest = max(buffers.values(), key=lambda buffer: guess(byte_size(buffer)))
-
     def unpack(e: Emitter, at: Size, into: Buffer) -> None:
-        for some in tile.steps(e, layout.depth):
-            cells = product(some, tile.columns())
-            e.store_all(
-                (into[sizes.ravel(k, layout.depth), j], element(at, k, j)) for k, j in cells
-            )
+        unroll = IN_A_WORD if nibbles else tile.unroll
+        for some in dataclasses.replace(tile, unroll=unroll).steps(e, layout.depth):
+            for k, j in product(some, tile.columns()):
+                e.store(into[sizes.ravel(k, layout.depth), j], read(value, at, k, j))
 
-    return Panels(element, largest, unpack if guess(cost(value)) > 2 else None)
+    def dot(e: Emitter, at: Size, row: Callable[[Shape], Expr]) -> Callable[[Size], Expr]:
+        assert nibbles
+        return nibbles.dot(e, tile, row, lambda part, k, j: read(part, at, (k,), j))
+
+    largest = max(buffers.values(), key=lambda buffer: guess(byte_size(buffer)))
+    if nibbles:
+        return Panels(None, largest, unpack, dot)
+    return Panels(
+        partial(read, value), largest, unpack if guess(cost(in_panels(value))) > 2 else None
+    )
 
 
 def _in_words(value: Expr) -> Expr:
@@ -86,9 +109,3 @@ def _in_words(value: Expr) -> Expr:
     if value.name == "cast" and value.operands[0].dtype is U8:
         return widened(value.operands[0]).astype(value.dtype)
     return value.rebuild(value.name, value.dtype, tuple(map(_in_words, value.operands)))
-
-
-def arrange_leaf(array: Array, columns: int, inner: int, width: int) -> Array:
-    """`[outer, columns, inner]` as `[panels, outer * inner, width]`."""
-    rows = array.reshape(-1, columns, inner).transpose(0, 2, 1).reshape(-1, columns)
-    return arrange_panels(rows, (1, 1, len(rows), 1, columns), width, 1, rows.dtype.str)
