@@ -141,9 +141,10 @@ def integer_product(c):
         c.op("MatMulInteger", c.input(c.size(1, 60), channels, dtype="uint8"), w, zero)
     else:
         x = c.input(c.size(1, 2), channels, c.size(9, 30), c.size(9, 30), dtype="uint8")
-        k, stride = c.pick(1, 3, 3), c.pick(1, 1, 2)
-        w = c.weight(filters, channels, k, k, dtype="uint8")
-        c.op("ConvInteger", x, w, zero, pads=[k // 2] * 4, strides=[stride] * 2)
+        kernel = c.pick([3, 3], [3, 3], [c.pick(1, 2, 3) for _ in "hw"])
+        w = c.weight(filters, channels, *kernel, dtype="uint8")
+        attrs = {name: [c.pick(1, 1, 1, 2) for _ in "hw"] for name in ("strides", "dilations")}
+        c.op("ConvInteger", x, w, zero, pads=[c.pick(0, 1, 1) for _ in "tlbr"], **attrs)
 
 
 def byte_product(c):
@@ -203,6 +204,38 @@ def winograd(c):
         )
 
 
+def winograd_mixed(c):
+    """Axes that differ in stride and dilation."""
+    rank, channels = c.pick(2, 2, 3), c.pick(4, 6, 16, 33)
+    x = c.input(c.size(1, 2), channels, *(c.size(20, 60 // (rank - 1)) for _ in range(rank)))
+    strides, dilations = zip(*(c.pick((1, 1), (1, 1), (2, 1), (3, 1), (1, 2)) for _ in range(rank)))
+    kernel = [c.pick(1, 3, 3, *[5, 7, 9] * (rank == 2)) for _ in range(rank)]
+    c.conv(x, channels, c.pick(32, 70), kernel, strides=strides, dilations=dilations)
+
+
+def any_conv(c):
+    """One or two layers, with every attribute drawn for each axis on its own."""
+    rank, channels = c.pick(1, 2, 2, 2, 3), c.pick(1, 3, 8, 16, 24)
+    sides = (c.size(30 if rank < 3 else 24, (300, 50, 27)[rank - 1]) for _ in range(rank))
+    x = c.input(c.size(1, 2), channels, *sides)
+    for layer in range(c.pick(1, 2, 2)):
+        filters, groups = c.pick((channels, channels), (2 * channels, channels), (40, 1), (32, 1))
+        kernel = [c.pick(1, 1, 2, 3, 3, 4, 5) for _ in range(rank)]
+        if not layer and c.pick(0, 0, 1):
+            kernel = [1] * rank
+        attrs = {
+            "strides": [c.pick(1, 1, 2, 2 if layer else 3) for _ in kernel],
+            "dilations": [c.pick(1, 1, 1, 1 if layer else 2) for _ in kernel],
+            "pads": [c.random.randint(0, k) for k in kernel * 2],
+        }
+        if rank < 3 and c.pick(0, 0, 0, 1):
+            w = c.weight(channels, filters // groups, *kernel)
+            x = c.op("ConvTranspose", x, w, c.weight(filters), group=groups, **attrs)
+        else:
+            x = c.conv(x, channels, filters, kernel, groups, **attrs)
+        channels = filters
+
+
 def depthwise(c):
     rank, channels = c.pick(1, 2, 2, 3), c.size(2, 40, False)
     x = c.input(c.size(1, 2), channels, *(c.size(13, 30) for _ in range(rank)))
@@ -245,6 +278,8 @@ KINDS = [
     gates,
     direct_conv,
     winograd,
+    winograd_mixed,
+    any_conv,
     depthwise,
     expand_depthwise,
     attention,

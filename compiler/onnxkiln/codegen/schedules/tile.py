@@ -86,7 +86,7 @@ class Tile:
             group or plan.knob("unroll", 4 if run == 1 else 1, (1, 2, 4, 8)),
             run,
             group,
-            plan.knob("epilogue_rows", min(_IN_STEP // vectors, height), range(1, 9)),
+            plan.knob("epilogue_rows", min(_IN_STEP // vectors, height), (1, 2, 3, 4, 6)),
         )
 
     @property

@@ -74,11 +74,10 @@ def copies_phases(axes: Sequence[Axis], channels: int, lanes: int) -> bool:
 
 
 def _options(length: int, stride: int, dilation: int) -> Iterator[Axis]:
-    if stride > 1 and (dilation > 1 or length <= stride):
+    if stride > 1 and dilation > 1:
         return
-    if length == 1:
-        yield Axis(ToomCook(1, 1), 1, 1, 1)
-    for points in POINT_COUNTS if length > 1 else ():
+    yield Axis(ToomCook(1, 1), length, stride, dilation if length > 1 else 1)  # Not transformed.
+    for points in POINT_COUNTS if length > stride else ():
         for pieces in range(1, -(-length // 3) + 1) if stride == 1 else [stride]:
             if (taps := -(-length // pieces)) < points:
                 yield Axis(ToomCook(taps, points), pieces, stride, dilation)

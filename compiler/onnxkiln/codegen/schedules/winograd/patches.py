@@ -65,16 +65,17 @@ class Patches:
             """The phases of a stride become channels."""
             rank = len(self.axes)
             phases = zip(self.axes, i[1:], i[1 + rank :], before)
-            place = [j * axis.stride + phase - p for axis, j, phase, p in phases]
+            place = [axis.source(j, phase, 0) - p for axis, j, phase, p in phases]
             return when(within(place, x.shape[1:-1]), x[(i[0], *place, i[-1])], const(0, F32))
 
-        space = [n * axis.outputs + axis.taps - 1 for axis, n in zip(self.axes, self.grid[1:])]
+        plain = [Axis(axis.rule, 1, 1, axis.dilation) for axis in self.axes]
+        space = [a.source(n * a.outputs, 0, a.taps - 1) for a, n in zip(plain, self.grid[1:])]
         pieces = [axis.pieces for axis in self.axes]
         split = materialize(
             self.plan, Formula(F32, (x.shape[0], *space, *pieces, x.shape[-1]), element_at)
         )
         joined = primitives.reshape.define(split, shape=(x.shape[0], *space, self.filters.depth))
-        return _Input(joined, (0,) * len(space), [Axis(axis.rule, 1, 1, 1) for axis in self.axes])
+        return _Input(joined, (0,) * len(space), plain)
 
     def add_stage(self) -> None:
         count, tile = sizes.product(self.grid), self.tile
