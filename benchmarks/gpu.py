@@ -149,7 +149,7 @@ def measure(name: str, precision: str, options: Any, folder: Path) -> tuple[floa
         return error, [run and median_seconds(run, options.seconds) for run in runs]
 
 
-def main() -> bool:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="|".join(MODELS))
     parser.add_argument("--target", choices=("cuda", "webgpu"), default="cuda")
@@ -163,7 +163,9 @@ def main() -> bool:
     torch.backends.cudnn.benchmark = True
     for found in onnxkiln.get_ep_devices():
         print(f"{found.ep_name} {found.device.device_id}: {found.device.metadata['name']}")
-    table = Table("Model", "Error  ", "onnxkiln ms", "Eager ms", "torch.compile ms", "ORT ms")
+    table = Table(
+        "Model", "Relative error", "onnxkiln ms", "Eager ms", "torch.compile ms", "ORT ms"
+    )
     print(table.header)
     wrong = False
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
@@ -173,11 +175,12 @@ def main() -> bool:
                 wrong |= error > PRECISIONS[precision]
                 cells = [f"{name} {precision}", f"{error:.1e}", *(figure(t, 1e3) for t in times)]
                 print(table.row(cells), flush=True)
-    return wrong
+    if wrong:
+        sys.exit("Some results are wrong.")
 
 
 if __name__ == "__main__":
     try:
-        sys.exit("Some results are wrong." if main() else 0)
+        main()
     except onnxkiln.OnnxKilnError as error:
         sys.exit(str(error))

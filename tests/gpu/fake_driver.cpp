@@ -115,6 +115,7 @@ int cuDeviceGetCount(int *count) { return *count = facts["devices"], OK; }
 int cuDeviceGet(int *device, int number) { return *device = number, OK; }
 int cuDeviceGetName(char *name) { return strcpy(name, "Fake GPU"), OK; }
 int cuDeviceGetAttribute(int *value, int attribute) {
+    if (attribute == 18) return *value = facts["integrated"], OK;
     return *value = attribute == 75 ? facts["architecture"] / 10 : facts["architecture"] % 10, OK;
 }
 int cuDevicePrimaryCtxRetain(long *context) { COUNT; return facts["contexts"]++, *context = 1, OK; }
@@ -123,7 +124,10 @@ int cuCtxPushCurrent() { return facts["contexts"] ? contexts++, OK : NO_CONTEXT;
 int cuCtxPopCurrent() { return contexts-- ? OK : NO_CONTEXT; }
 int cuCtxSynchronize() { ENTER; return OK; }
 
-int cuStreamCreate(void **stream) { ENTER; return open(stream); }
+int cuStreamCreate(void **stream, unsigned flags) {
+    ENTER;
+    return facts["stream flags"] = flags, open(stream);
+}
 int cuStreamDestroy(void *stream) { ENTER; return close(stream); }
 int cuStreamSynchronize(void *stream) { ON_STREAM; return OK; }
 

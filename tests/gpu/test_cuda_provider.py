@@ -29,11 +29,11 @@ def session(build):
     return lambda **options: rt.InferenceSession(path, providers=[(CUDA, options)])
 
 
-def instructions(path):
+def instructions(path, start=b"mma.sync"):
     artifact = Artifact(path)
     places = (function["code"][1] for function in artifact.manifest.device["functions"])
     text = b"".join(artifact.weights[offset : offset + size] for offset, size, _ in places)
-    return {word.decode() for word in text.split() if word.startswith(b"mma.sync")}
+    return {word.decode() for word in text.split() if word.startswith(start)}
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,28 @@ def test_float32_is_exact_unless_tf32_is_asked_for(build):
         (y,) = rt.InferenceSession(path, providers=[(CUDA, options)]).run(None, {"x": X})
         errors.append(np.linalg.norm(y - exact) / np.linalg.norm(exact))
     assert errors[0] < 1e-6 < 1e-5 < errors[1] < 5e-4
+
+
+def test_only_sums_of_products_are_fused(build):
+    graph = "g (float[n] x, float[n] s, float[n] t) => (float[n] y) { p = Mul(x, s) y = Sub(p, t) }"
+    rounding = b"fma.", b"mul.rn.f32", b"sub.rn.f32"  # Without `.rn`, the driver may fuse them.
+    assert instructions(build(parse(graph), "cuda"), rounding) == {"mul.rn.f32", "sub.rn.f32"}
+    product = parse("g (float[n, 24] x) => (float[n, 40] y) { y = MatMul(x, w) }", w=W)
+    assert instructions(build(product, "cuda"), rounding) == {"fma.rn.f32"}
+
+
+def test_a_session_waits_for_the_default_stream(session, fake):
+    fake["stream flags"] = 1
+    session()
+    assert fake["stream flags"] == 0
+
+
+def test_a_tegra_gets_no_cubin_of_another_gpu(build, fake):
+    fake["architecture"], fake["integrated"] = 87, 1
+    for built, form in (("sm_80", "PTX"), ("sm_87", "cubins")):
+        path = build(dense(), "cuda", gpu_arch=built)
+        assert_close(rt.InferenceSession(path).run(None, {"x": X})[0], dense_of(X))
+        assert fake[form] == 2
 
 
 def test_each_shape_that_returns_gets_one_graph_from_a_bounded_cache(session, fake, monkeypatch):

@@ -19,7 +19,7 @@ from .device import Batch, Launch, ReadCode, Region, Settings, padded
 
 _OPTIONS = ("device_id", "gpu_mem_limit", "user_compute_stream", "enable_cuda_graph", "use_tf32")
 _OLDEST_DRIVER = 13000  # NVRTC's release decides it.
-_NON_BLOCKING = 1
+_BLOCKING = 0  # Such a stream waits for the default one, on which PyTorch and CuPy fill tensors.
 _SIZE_TYPES = {"i": ctypes.c_int32, "q": ctypes.c_int64}
 
 
@@ -52,13 +52,14 @@ def _device_count() -> int:
     return int(_call("cuDeviceGetCount"))
 
 
+def _attribute(device: Any, name: str) -> int:
+    attribute = _driver().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+    return int(_call("cuDeviceGetAttribute", attribute, device))
+
+
 def _architecture(device: Any) -> int:
-    attributes = _driver().CUdevice_attribute
-    major, minor = (
-        _call("cuDeviceGetAttribute", attributes[f"CU_DEVICE_ATTRIBUTE_{name}"], device)
-        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR")
-    )
-    return int(10 * major + minor)
+    major, minor = (_attribute(device, f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+    return 10 * major + minor
 
 
 def hardware() -> list[OrtHardwareDevice]:
@@ -76,7 +77,7 @@ def open_device(options: Mapping[str, str]) -> tuple[Stream, Settings]:
     context, given = Context(settings.device_id), settings.user_compute_stream
     if given is None:
         with context.current():
-            stream = context.own(_call("cuStreamCreate", _NON_BLOCKING), "cuStreamDestroy")
+            stream = context.own(_call("cuStreamCreate", _BLOCKING), "cuStreamDestroy")
     else:
         stream = Memory(given)
     return Stream(context, stream, graphs=bool(settings.enable_cuda_graph)), settings
@@ -107,6 +108,7 @@ class Context:
             raise EPFail(f"There is no CUDA device {device_id}: this machine has {count}")
         self.device_id, device = device_id, _call("cuDeviceGet", device_id)
         self.architecture = _architecture(device)
+        self.is_integrated = bool(_attribute(device, "INTEGRATED"))
         self._handle = _call("cuDevicePrimaryCtxRetain", device)
         _in_this_process(self, _call, "cuDevicePrimaryCtxRelease", device)
 
@@ -176,7 +178,9 @@ class Stream:
                 f"The artifact was compiled for sm_{built}, and the GPU is older. "
                 f"Compile it with --gpu-arch sm_{found}."
             )
-        return Modules(self, code, from_ptx=found // 10 != built // 10)
+        # A cubin suits the later GPUs of its generation, but not those of a Tegra.
+        suits = found == built or (found // 10 == built // 10 and not self.context.is_integrated)
+        return Modules(self, code, from_ptx=not suits)
 
 
 class Modules:

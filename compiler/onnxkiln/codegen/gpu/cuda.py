@@ -27,6 +27,13 @@ LIBRARY = Path(__file__).with_name("library.cuh")
 FIRST_WITH_TENSOR_CORES = 80  # For the shapes and types that the schedule uses.
 
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
+_OPTIONS = (
+    b"-default-device",
+    b"-no-cache",  # NVRTC's own cache would start the driver.
+    # Fused, the `x * scale - highest` of a softmax would not be 0 at the highest, and may overflow.
+    b"-fmad=false",
+    b"-w",
+)
 
 
 def _pointer(name: str, scalar: str) -> Tir:
@@ -93,8 +100,9 @@ def _nvrtc() -> Any:
     return nvrtc
 
 
-def compiler_version() -> tuple[int, ...]:
-    return tuple(_nvrtc().nvrtcVersion()[1:])
+def compiler_identity() -> tuple[object, ...]:
+    """What decides a kernel's code, beside its source and architecture."""
+    return LIBRARY.read_text(), _OPTIONS, _nvrtc().nvrtcVersion()[1:]
 
 
 def find_architecture(name: str | None) -> int:
@@ -123,8 +131,7 @@ def compile_source(source: str, architecture: int) -> tuple[bytes, bytes]:
         return bytes(content)
 
     try:
-        # NVRTC's own cache would start the driver.
-        options = [f"-arch=sm_{architecture}".encode(), b"-default-device", b"-no-cache", b"-w"]
+        options = [f"-arch=sm_{architecture}".encode(), *_OPTIONS]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             raise Fail(f"NVRTC refused a kernel: {fetch('ProgramLog').decode()}")
         return fetch("CUBIN"), fetch("PTX")

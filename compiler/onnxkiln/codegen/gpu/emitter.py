@@ -23,14 +23,14 @@ from onnxkiln_passes.ir.expr import (
     apply,
     const,
 )
-from onnxkiln_passes.ir.sizes import Atom, Counter, Poly, Size
+from onnxkiln_passes.ir.sizes import Atom, Counter, Poly, Shape, Size
 from onnxkiln_passes.ir.term import Term, substitute, walk
 from onnxkiln_runtime.gpu.commands import Fault
 
 from .. import tir
 from ..emitter import Emitter
 from ..lanes import coalesce
-from ..raw import Raw
+from ..raw import Raw, multiply_add
 from ..tir import Tir
 from .plan import GpuPlan, Grid, Unfit
 from .scalars import Scalars, call, cast, small
@@ -122,6 +122,15 @@ class DeviceEmitter(Emitter):
             raise Unfit("too much shared memory")
         return self._array(dtype, shape, "shared")
 
+    def zeros(self, dtype: DType, count: int) -> Buffer:
+        sums = self.local(dtype, count)
+        for k in range(count):
+            self.store(sums[k], const(0, dtype))
+        return sums
+
+    def unravel(self, position: Size, extents: Shape) -> Shape:
+        return tuple(map(self.index, sizes.unravel(position, extents), extents))
+
     def variable(self, value: Expr) -> Load:
         place = self.local(value.dtype, 1)[0]
         self.store(place, value)
@@ -133,6 +142,13 @@ class DeviceEmitter(Emitter):
             start = table.identity(combine, I32)
             start += start < 0  # Symmetric, as 32-bit constants are.
         return self.variable(const(start, dtype))
+
+    def accumulate(self, total: Load, value: Expr, combine: str = "add") -> None:
+        match combine, value:
+            case "add", Apply("mul", _, (a, b)):
+                self.store(total, multiply_add(a, b, total))
+            case _:
+                self.store(total, apply(combine, total, value))
 
     def require_elements(self, term: Reduce) -> None:
         """The greatest or least of no int64 is a number that 32 bits do not hold."""
@@ -223,7 +239,7 @@ class DeviceEmitter(Emitter):
         def steps(into: Load, start: Size, count: Size) -> None:
             with self.loop(count) as step:
                 element = substitute(body, {first: self.index(start + step, first.extent)})
-                self.store(into, apply(combine, into, self.combined(combine, rest, element)))
+                self.accumulate(into, self.combined(combine, rest, element), combine)
 
         if combine != "add" or body.dtype.is_integer or sizes.at_most(first.extent, 4 * _SUM_BLOCK):
             steps(total, 0, first.extent)
@@ -231,7 +247,7 @@ class DeviceEmitter(Emitter):
         with self.loop(sizes.ceil_divide(first.extent, _SUM_BLOCK)) as block:
             partial, start = self.accumulator(combine, body.dtype), block * _SUM_BLOCK
             steps(partial, start, sizes.minimum(_SUM_BLOCK, first.extent - start))
-            self.store(total, total + partial)
+            self.accumulate(total, partial)
         return self.let(total)
 
     def _apply(self, term: Apply) -> Tir:

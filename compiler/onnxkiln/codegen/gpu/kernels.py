@@ -142,7 +142,7 @@ class DeviceKernels:
         """A function's code in each form, and whether the cache had it."""
         if not self.architecture:
             return [source.encode()], False
-        key = source, cuda.LIBRARY.read_text(), self.architecture, cuda.compiler_version()
+        key = source, self.architecture, cuda.compiler_identity()
         names = [f"{digest(*key)}.{suffix}" for suffix in ("cubin", "ptx")]
         if len(kept := list(filter(None, map(cached_bytes, names)))) == len(names):
             return kept, True

@@ -34,6 +34,7 @@ BINARY(less, x < y)
 BINARY(less_equal, x <= y)
 BINARY(max, x > y || x != x ? x : y)
 BINARY(min, x < y || x != x ? x : y)
+template <class T> T kiln_multiply_add(T x, T y, T total) { return fma(x, y, total); }
 
 #ifdef __CUDA_ARCH__
 inline uint kiln_to_half(float x) {
@@ -61,4 +62,3 @@ MMA(float16, "m16n8k16", "f16")
 MMA(bfloat16, "m16n8k16", "bf16")
 MMA(float32, "m16n8k8", "tf32")
 #endif
-

@@ -59,6 +59,7 @@ fn kiln_less(x: f32, y: f32) -> bool { return (x < y) & !unordered(x, y); }
 fn kiln_less_equal(x: f32, y: f32) -> bool { return (x <= y) & !unordered(x, y); }
 fn kiln_max(x: f32, y: f32) -> f32 { return nan_if(unordered(x, y), max(x, y)); }
 fn kiln_min(x: f32, y: f32) -> f32 { return nan_if(unordered(x, y), min(x, y)); }
+fn kiln_multiply_add(x: f32, y: f32, total: f32) -> f32 { return x * y + total; }
 fn kiln_floor(x: f32) -> f32 { return floor(x); }
 fn kiln_ceil(x: f32) -> f32 { return ceil(x); }
 fn kiln_round(x: f32) -> f32 { return round(x); }

@@ -33,8 +33,8 @@ def attention(plan: GpuPlan) -> bool:
     zero = const(0, dtype)
 
     def body(e: DeviceEmitter, block: Size, thread: Size) -> None:
-        *head, down, along = map(e.index, sizes.unravel(block, extents), extents)
-        row, lane = map(e.index, sizes.unravel(thread, (group, WARP)), (group, WARP))
+        *head, down, along = e.unravel(block, extents)
+        row, lane = e.unravel(thread, (group, WARP))
         query = e.index(sizes.minimum(down * group + row, queries - 1), queries)
         wanted = [(along * columns + j) * WARP + lane for j in range(columns)]
         features = [e.index(sizes.minimum(column, size - 1), size) for column in wanted]
@@ -58,7 +58,7 @@ def attention(plan: GpuPlan) -> bool:
                     e.store(some_k[key, lane], when(margins, k[(*head, start + key, d)], zero))
                 e.barrier()
                 term = lambda r: some_q[row, r[0]] * some_k[lane, r[0]]
-                e.store(dot, dot + reduce("add", [WARP], (), term))
+                e.accumulate(dot, reduce("add", [WARP], (), term))
                 e.barrier()
             return e.let(dot)
 
@@ -82,14 +82,14 @@ def attention(plan: GpuPlan) -> bool:
                 e.store(place, place * decay)
             with e.loop(sizes.minimum(WARP, keys - start)) as t:
                 weight, key = e.let(weights[row, t]), e.index(start + t, keys)
-                e.store(total, total + weight)
+                e.accumulate(total, weight)
                 for place, feature in zip(sums, features):
-                    e.store(place, place + weight * v[(*head, key, feature)])
+                    e.accumulate(place, weight * v[(*head, key, feature)])
         defined = total > 0 if attrs["nan_to_zero"] else const(keys, I64) > 0
         for place, column, feature in zip(sums, wanted, features):
             e.store(place, place / total)
             with e.when(~defined):  # Weights of zero still pass on values that are not finite.
-                e.store(place, const(0, place.dtype))
+                e.store(place, zero)
                 with e.loop(keys) as key:
                     value = v[(*head, key, feature)]  # Not times zero, which a driver may drop.
                     spoils = apply("isnan", value) | apply("equal", abs(value), math.inf)

@@ -27,9 +27,7 @@ def depthwise(plan: GpuPlan) -> bool:
 
     def body(e: DeviceEmitter, index: Shape) -> None:
         image, *line, piece, channel = map(e.index, index, shape)
-        sums = e.local(dtype, run)
-        for k in range(run):
-            e.store(sums[k], const(0, dtype))
+        sums = e.zeros(dtype, run)
 
         def source(place: list[Size], tap: Shape) -> Expr:
             at = [i * s + j * d - pad for i, j, (s, d, (pad, _)) in zip(place, tap, steps)]
@@ -40,7 +38,7 @@ def depthwise(plan: GpuPlan) -> bool:
             for tap in ((*outer, j) for j in range(width)):
                 weight = w[(*tap, 0, channel)].astype(dtype)
                 for k in range(run):
-                    e.store(sums[k], sums[k] + source([*line, piece * run + k], tap) * weight)
+                    e.accumulate(sums[k], source([*line, piece * run + k], tap) * weight)
         for k in range(run):
             index = (image, *line, piece * run + k, channel)
             e.choose([length - 1 - index[-2]], lambda: e.store(*plan.kernel.finish(index, sums[k])))

@@ -69,7 +69,7 @@ def _cumulate(plan: GpuPlan, x: Formula, *, combine: str, axis: int) -> None:
         def sweep(stores: bool) -> None:
             with e.loop(steps) as step:
                 index = (*line[:axis], e.index(first + step, length), *line[axis + 1 :])
-                e.store(total, apply(combine, total, x[index]))
+                e.accumulate(total, x[index], combine)
                 if stores:
                     e.store(plan.kernel.output[sizes.ravel(index, x.shape)], total)
 
@@ -80,10 +80,10 @@ def _cumulate(plan: GpuPlan, x: Formula, *, combine: str, axis: int) -> None:
             e.barrier()
             e.store(total, start)
             with e.loop(team.member) as other:
-                e.store(total, apply(combine, total, totals[team.number, other]))
+                e.accumulate(total, totals[team.number, other], combine)
         e.choose([team.margin], lambda: sweep(stores=True))
 
-    plan.grids.append(Grid(sizes.ceil_divide(count, THREADS // size), body))
+    plan.grids.append(Grid(Team.blocks(count, size), body))
 
 
 def _sort(plan: GpuPlan, x: Formula, *, count: Size, descending: bool) -> None:

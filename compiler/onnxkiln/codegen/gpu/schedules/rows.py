@@ -39,14 +39,15 @@ class Team:
         """With `across`, neighbouring threads take neighbouring rows."""
         teams = THREADS // size
         number, member = (
-            sizes.unravel(thread, (size, teams))[::-1]
-            if across
-            else sizes.unravel(thread, (teams, size))
+            e.unravel(thread, (size, teams))[::-1] if across else e.unravel(thread, (teams, size))
         )
-        number, member = e.index(number, teams), e.index(member, size)
         row = block * teams + number
         last = e.index(sizes.minimum(row, count - 1), count)
         return Team(e, size, number, member, last, count - 1 - row)
+
+    @staticmethod
+    def blocks(count: Size, size: int) -> Size:
+        return sizes.ceil_divide(count, THREADS // size)
 
     def turns(self, count: Size) -> Size:
         """How many of `count` items this member takes, if they are dealt out in turn."""
@@ -103,7 +104,7 @@ def rows(plan: GpuPlan, active: Size = 1, flops: Size = 0) -> bool:
 
         e.choose([team.margin], store)
 
-    plan.grids.append(Grid(sizes.ceil_divide(count, THREADS // size), body, active, flops=flops))
+    plan.grids.append(Grid(Team.blocks(count, size), body, active, flops=flops))
     return True
 
 

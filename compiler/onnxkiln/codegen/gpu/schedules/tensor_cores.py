@@ -28,9 +28,10 @@ _PADDING = 4  # With it, the 32 words that a warp reads at once lie in 32 banks.
 
 
 def _word(elements: list[Expr], dtype: DType) -> Expr:
-    if dtype is F32:  # The instruction drops the low 13 bits, so this rounds to the nearest.
+    if dtype is F32:  # To the nearest TF32. With its low bits set, an infinity would be a NaN.
         (x,) = elements
-        return apply("select", apply("isnan", x), const(0x7FC00000, U32), x.bitcast(U32) + 0x1000)
+        rounded = (x.bitcast(U32) + 0x1000) & 0xFFFFE000
+        return apply("select", apply("isnan", x), const(0x7FC00000, U32), rounded)
     low, high = (x.astype(dtype).bitcast(U16).astype(U32) for x in elements)
     return low | high << 16
 
@@ -42,13 +43,11 @@ def tensor_core_grid(plan: GpuPlan, product: Product, active: Size, dtype: DType
     threads, packing = _WARPS[0] * _WARPS[1] * WARP, 4 // dtype.itemsize
 
     def body(e: DeviceEmitter, block: Size, thread: Size) -> None:
-        tile, extents = Tile(e, product, block, height, width), (*_WARPS, 8, 4)
-        warp_row, warp_column, g, t = map(e.index, sizes.unravel(thread, extents), extents)
+        tile = Tile(e, product, block, height, width)
+        warp_row, warp_column, g, t = e.unravel(thread, (*_WARPS, 8, 4))
         top, side_start = warp_row * down * _ROWS, warp_column * along * _COLUMNS
         staged = [e.shared(U32, lines, _STAGED_WORDS + _PADDING) for lines in (height, width)]
-        sums = e.local(F32, down * along * 4)
-        for k in range(down * along * 4):
-            e.store(sums[k], const(0, F32))
+        sums = e.zeros(F32, down * along * 4)
         with e.loop(sizes.ceil_divide(product.depth, _STAGED_WORDS * packing)) as stage:
             for side, memory in enumerate(staged):
                 for line, word in tile.shares(side, thread, threads, _STAGED_WORDS):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product as pairs
+from typing import NamedTuple
 
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.expr import Buffer, Expr, const, grid, when
@@ -42,18 +43,24 @@ class Product:
         return (*self.batch, down, along)
 
 
+class _Side(NamedTuple):
+    operand: Operand
+    extent: Size  # The product's rows or columns.
+    first: Size  # The tile's.
+    lines: int
+
+
 class Tile:
     """One block's part of a product."""
 
     def __init__(
         self, e: DeviceEmitter, product: Product, block: Size, height: int, width: int
     ) -> None:
-        extents = product.tiles(height, width)
-        *batch, down, along = map(e.index, sizes.unravel(block, extents), extents)
+        *batch, down, along = e.unravel(block, product.tiles(height, width))
         self.e, self.product, self.batch = e, product, tuple(batch)
         self.sides = (
-            (product.left, product.rows, down * height, height),
-            (product.right, product.columns, along * width, width),
+            _Side(product.left, product.rows, down * height, height),
+            _Side(product.right, product.columns, along * width, width),
         )
 
     def element(self, side: int, line: Size, k: Size) -> Expr:
@@ -83,8 +90,8 @@ class Tile:
         for n in range(count):
             e.store(copy[n], sums[n])
         with e.loop(count) as k:
-            at = [first + line for (_, _, first, _), line in zip(self.sides, place(k))]
-            extents = (self.product.rows, self.product.columns)
+            at = [side.first + line for side, line in zip(self.sides, place(k))]
+            extents = [side.extent for side in self.sides]
 
             def finish() -> None:
                 index = self.product.index(self.batch, *map(e.index, at, extents))
@@ -104,12 +111,10 @@ def tiled_grid(plan: GpuPlan, product: Product, active: Size, tf32: bool | None)
 
     def body(e: DeviceEmitter, block: Size, thread: Size) -> None:
         tile = Tile(e, product, block, down * _SIDE, along * _SIDE)
-        own = [e.index(i, _SIDE) for i in sizes.unravel(thread, (_SIDE, _SIDE))]
+        own = e.unravel(thread, (_SIDE, _SIDE))
         # The extra element spreads a column over the memory's banks.
         staged = [e.shared(dtype, _DEPTH, count * _SIDE + 1) for count in counts]
-        sums = e.local(dtype, down * along)
-        for at in range(down * along):
-            e.store(sums[at], const(0, dtype))
+        sums = e.zeros(dtype, down * along)
         with e.loop(sizes.ceil_divide(product.depth, _DEPTH)) as stage:
             for side, memory in enumerate(staged):
                 for line, k in tile.shares(side, thread, THREADS, _DEPTH):
@@ -122,7 +127,7 @@ def tiled_grid(plan: GpuPlan, product: Product, active: Size, tf32: bool | None)
                     for memory, first, count in zip(staged, own, counts)
                 )
                 for at, (a, b) in enumerate(pairs(left, right)):
-                    e.store(sums[at], sums[at] + a * b)
+                    e.accumulate(sums[at], a * b)
             e.barrier()
         tile.store(
             plan,
