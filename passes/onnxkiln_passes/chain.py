@@ -41,9 +41,8 @@ def _chain(function: Function, fits: Callable[[Node, Node, Block, Value], bool])
     for block in list(function.body.blocks()):
         absorbed, here = set(), set(block.nodes)
         for position, second in enumerate(block.nodes):
-            for x, param in (
-                zip(second.operands, second.regions[0].params) if second.op is FUSED else ()
-            ):
+            params = second.regions[0].params if second.op is FUSED else ()
+            for x, param in zip(second.operands, params):
                 first = x.producer
                 anchor = _pointwise_from(first) if first in here and len(x.users) == 1 else None
                 if first and anchor and fits(first, anchor, second.regions[0], param):

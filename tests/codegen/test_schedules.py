@@ -365,6 +365,20 @@ def test_masked_keys_count_whenever_they_could_matter(shut, tmp_path):
     np.testing.assert_allclose(result[finite], expected[finite], rtol=0, atol=2e-5)
 
 
+def test_an_epilogue_looks_up_only_the_columns_that_exist(tmp_path):
+    case = Case(0)
+    x, w, table = case.input(7, 30), case.weight(30, 16), case.weight(5)
+    picks = case.input(7, 16, dtype="int64")
+    case.op("Add", case.op("MatMul", x, w), case.op("Gather", table, picks))
+    onnxkiln.compile(model := case.model(), tmp_path / "lookup.kiln")
+    memory = np.full(200, 99)  # What follows the indices is out of range.
+    memory[: 7 * 16] = case.rng.integers(0, 5, 7 * 16)
+    feeds = {x: case.values((7, 30), "float32"), picks: memory[: 7 * 16].reshape(7, 16)}
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    results = InferenceSession(tmp_path / "lookup.kiln").run(None, feeds)
+    np.testing.assert_allclose(results, expected, rtol=0, atol=1e-5)
+
+
 def _without_saturation(model):
     """ONNX Runtime's uint8 by int8 kernel saturates, so the reference multiplies floats.
 

@@ -36,7 +36,6 @@ def expand_depthwise(plan: Plan) -> bool:
     images, height, width, channels = between.shape
     stride, (before, _) = spread.attrs["strides"][0], spread.attrs["pads"][0]
     reach = (spread.operands[1].shape[0] - 1) * spread.attrs["dilations"][0] + 1
-
     fetches_rows = plan.knob("fetch_rows", True, (False, True))
 
     # Rows at the edge of a band are computed twice, so bands are as tall as the cache allows.
@@ -73,10 +72,8 @@ def expand_depthwise(plan: Plan) -> bool:
         def start_row(pixel: Size) -> None:
             """Another core may have read the memory that the result takes, and must give it up."""
             if fetches_rows:
-                strides = spread.attrs["strides"][0] * spread.attrs["strides"][1]
-                place = (image * outputs + first) * spread.result.shape[2] + e.index(
-                    pixel // strides
-                )
+                done = e.index(pixel // sizes.product(spread.attrs["strides"]))
+                place = (image * outputs + first) * spread.result.shape[2] + done
                 for j in tile.lines():
                     address = place * channels + panel * tile.width + j
                     e.prefetch(kernel.output, address, near=True, write=True)

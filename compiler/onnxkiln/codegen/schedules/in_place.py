@@ -35,10 +35,8 @@ def add_in_place(plan: Plan, node: Node) -> None:
     a, b = plan.kernel.operands(node)
     rows, (depth, columns) = sizes.product(a.shape[:-1]), b.shape
     tile = Tile(b.dtype, 4, 2, plan.target.lanes(b.dtype.itemsize), unroll=2)
-    sums, across = (
-        scratch("sums", b.dtype, _PANELS, _MOST_ROWS, tile.width),
-        sizes.ceil_divide(columns, tile.width),
-    )
+    sums = scratch("sums", b.dtype, _PANELS, _MOST_ROWS, tile.width)
+    across = sizes.ceil_divide(columns, tile.width)
 
     def body(e: Emitter, task: Size) -> None:
         count = e.index(sizes.minimum(_PANELS, across - task * _PANELS))

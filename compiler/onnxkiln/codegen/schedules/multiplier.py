@@ -43,7 +43,9 @@ def send_for(e: Emitter, store: tuple[Load, Expr], row: object) -> None:
     """What an epilogue touches in a row may be in another core's cache, so that is asked early."""
     place, value = store
     for load in (place, *loads_in(value)):
-        if load.free & free_symbols(row) and _is_linear(load.address):
+        # The row or column may not exist, so an index must not be looked up for it.
+        direct = not any(isinstance(term, Lookup) for term in walk(load))
+        if load.free & free_symbols(row) and direct and _is_linear(load.address):
             e.prefetch(load.buffer, load.address, near=True, write=load is place)
 
 

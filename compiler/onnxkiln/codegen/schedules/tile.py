@@ -71,7 +71,6 @@ class Tile:
             padded = sizes.ceil_divide(max(1, guess(columns)), vectors * lanes) * vectors
             return guess(padded) * (max(1, loads_a_product * 1.1) + 0.01 * (vectors == 3))
 
-        # Unrolled integer sums get reordered by LLVM, which then runs out of registers.
         choices = (2, 3, 1) if registers == 16 else (4, 3, 2, 1)
         vectors = plan.knob("tile_vectors", min(choices, key=price), choices)
         # Over a short depth, a smaller tile's stores overlap better with the next one's sums.
@@ -83,6 +82,7 @@ class Tile:
             height,
             vectors,
             lanes,
+            # Unrolled integer sums get reordered by LLVM, which then runs out of registers.
             group or plan.knob("unroll", 4 if run == 1 else 1, (1, 2, 4, 8)),
             run,
             group,
