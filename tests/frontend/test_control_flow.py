@@ -237,6 +237,14 @@ def test_a_bound_may_be_a_slice_of_one_number(agree):
         interpreted(model)(feeds | {"i": np.array([3])})
 
 
+def test_an_input_that_is_too_short_is_reported_with_its_node():
+    run = compiled(
+        parse("g (float[1,1,n] x) => (y) { y = Conv(x, w) }", w=normal(1, 1, 9)), opt_level=0
+    )
+    with pytest.raises(OnnxKilnError, match="Conv node 'y': the input is too small"):
+        run({"x": normal(1, 1, 2)})
+
+
 def test_a_position_outside_a_sequence_is_an_error():
     run = compiled(parse("g (seq(float[?]) s, int64 at) => (y) { y = SequenceAt(s, at) }"))
     with pytest.raises(OnnxKilnError, match="position 2 is out of range"):

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, SparseTensorProto, TensorProto, helper, load_from_string, numpy_helper
 
 from onnxkiln_passes.ir.dtypes import Array
 from onnxkiln_runtime.artifact import LFS_MAGIC
@@ -49,9 +49,9 @@ def _parse(content: bytes | memoryview, label: str) -> ModelProto:
     if bytes(content[:64]).startswith(LFS_MAGIC):
         raise InvalidProtobuf(f"{label} {_LFS_ADVICE}")
     try:
-        if isinstance(content, memoryview):
-            return parse_mapped(content)
-        return ModelProto.FromString(content)
+        return (
+            parse_mapped(content) if isinstance(content, memoryview) else load_from_string(content)
+        )
     except DecodeError as error:
         raise InvalidProtobuf(f"{label} is not an ONNX model, or is cut short") from error
 

@@ -92,7 +92,7 @@ def widened(op: Callable[..., Value], *operands: Value, **attrs: Any) -> Value:
     return demote(op(*map(widen, operands), **attrs), half)
 
 
-def _move(op: TensorOp, *operands: Value, **attrs: Any) -> Value:
+def _move(op: Callable[..., Value], *operands: Value, **attrs: Any) -> Value:
     if any(_undemoted(x) is not None for x in operands):
         return widened(op, *operands, **attrs)
     return op(*operands, **attrs)
@@ -244,19 +244,19 @@ def narrow(x: Value, axis: int, start: Size, count: Size, step: Size = 1) -> Val
     return _move(p.slice, x, starts=starts, steps=steps, shape=put(x.shape, axis, count))
 
 
-def _require_sizes(x: Value) -> Value:
-    for size in x.shape:
-        control.check(
-            sizes.less_equal(0, size), "the input is too small: a size would be {0}", size
-        )
-    return x
+def _shrinking(op: TensorOp, *operands: Value, **attrs: Any) -> Value:
+    """An op whose sizes could come out negative. They are checked before it is allocated."""
+    message = "the input is too small: a size would be {0}"
+    for size in op.result_type(operands, attrs).shape:
+        control.check(sizes.less_equal(0, size), message, size)
+    return op(*operands, **attrs)
 
 
 def pad(x: Value, pads: Sequence[tuple[Size, Size]], fill: Value | float = 0) -> Value:
     if all(pair == (0, 0) for pair in pads):
         return x
     fill = reshape(fill, ()) if isinstance(fill, Value) else constant(fill, x.dtype)
-    return _require_sizes(_move(p.pad, x, fill, pads=tuple(pads)))
+    return _move(partial(_shrinking, p.pad), x, fill, pads=tuple(pads))
 
 
 def pad_axis(x: Value, axis: int, before: Size, after: Size, fill: Value | float = 0) -> Value:
@@ -311,8 +311,8 @@ def put_along_axis(
 
 def window(x: Value, axis: int, size: Size, stride: Size = 1, dilation: Size = 1) -> Value:
     axis = normalize_axis(axis, x.rank)
-    return _require_sizes(
-        _move(p.window, x, axis=axis, size=size, stride=stride, dilation=dilation)
+    return _move(
+        partial(_shrinking, p.window), x, axis=axis, size=size, stride=stride, dilation=dilation
     )
 
 
@@ -374,5 +374,5 @@ def conv(
 ) -> Value:
     """Channels last, as `primitives.conv`."""
     x = require_shape(x, (*x.shape[:-1], w.shape[-2] * groups), "the number of channels")
-    result = widened(p.conv, x, w, strides=strides, dilations=dilations, pads=pads, groups=groups)
-    return _require_sizes(result)
+    convolve = partial(_shrinking, p.conv)
+    return widened(convolve, x, w, strides=strides, dilations=dilations, pads=pads, groups=groups)
