@@ -7,6 +7,7 @@ time linear.
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 
 from tvm import tirx
 
@@ -22,6 +23,8 @@ from .launcher import HEADER, checked_bytes
 from .target import Target
 from .tir import Tir
 
+_LONGEST_INLINED = 24  # In terms.
+
 
 class Slots(dict[Hashable, int]):
     def __missing__(self, key: Hashable) -> int:
@@ -29,25 +32,47 @@ class Slots(dict[Hashable, int]):
         return self[key]
 
 
+@dataclass
+class Frame:
+    target: Target
+    slots: Slots = field(default_factory=Slots)
+    # For each long formula, a function that puts its value in its slot. Many tensors share a size.
+    formulas: dict[Term, HostFunction] = field(default_factory=dict)
+
+    def open(self, name: str) -> HostFunction:
+        code = tir.FunctionBuilder(name, 2)
+        return HostFunction(code, code.parameters[1], self)
+
+
 class HostFunction:
     """Code with the parameters `(context, frame)`."""
 
-    def __init__(self, code: tir.FunctionBuilder, frame: Tir, slots: Slots, target: Target) -> None:
-        self.code, self.slots, self.frame_address = code, slots, frame
+    def __init__(self, code: tir.FunctionBuilder, address: Tir, frame: Frame) -> None:
+        self.code, self.frame, self.frame_address = code, frame, address
         self.context = code.parameters[0]
-        self.emitter = Emitter(code, target)
-        self._frame = code.array_at(frame, "int64")
+        self.emitter = Emitter(code, frame.target)
+        self._words = code.array_at(address, "int64")
 
     def __getitem__(self, key: Hashable) -> Tir:
-        return self.code.bind(tirx.BufferLoad(self._frame, [tir.integer(self.slots[key])]))
+        return self.code.bind(tirx.BufferLoad(self._words, [tir.integer(self.frame.slots[key])]))
 
     def __setitem__(self, key: Hashable, value: Tir) -> None:
-        self.code.emit(tirx.BufferStore(self._frame, value, [tir.integer(self.slots[key])]))
+        self.code.emit(tirx.BufferStore(self._words, value, [tir.integer(self.frame.slots[key])]))
 
     def value(self, term: Size | Expr) -> Tir:
         """With its symbols as they are now."""
         if isinstance(term, int):
             return tir.integer(term)
+        if term not in self.frame.formulas:
+            if sum(1 for _ in walk(term)) <= _LONGEST_INLINED:
+                return self._compute(term)
+            function = self.frame.open(f"kiln_formula{len(self.frame.formulas)}")
+            function["formula", term] = function._compute(term)
+            self.frame.formulas[term] = function
+        self.code.call(self.frame.formulas[term].code.name, self.context, self.frame_address)
+        return self["formula", term]
+
+    def _compute(self, term: Term) -> Tir:
         with self.emitter.scope():
             for symbol in (t for t in walk(term) if isinstance(t, Symbol)):
                 self.emitter.define(symbol, self[symbol])

@@ -14,7 +14,7 @@ from onnxkiln_passes.ir.graph import Block, Function, Node, Value
 from onnxkiln_passes.plan_memory import Fork, MemoryPlan
 
 from . import lowering, tir
-from .frame import HostFunction, Slots
+from .frame import Frame, HostFunction, Slots
 from .launcher import HEADER
 from .steps import Launch, Steps, call_size
 from .tir import Tir
@@ -27,7 +27,7 @@ _ZERO = tir.integer(0)
 class Host:
     def __init__(self, function: Function, memory: MemoryPlan, steps: Steps) -> None:
         self.function, self.memory, self.steps = function, memory, steps
-        self.slots = Slots()
+        self.frame = Frame(steps.target)
         self.functions: list[Tir] = []
         self.messages = Slots()
         self.branches: list[str] = []
@@ -42,12 +42,12 @@ class Host:
                 run["output", position, k] = value
         inputs = [key for x in body.params for key in (x, *map(sizes.as_symbol, x.shape))]
         outputs = [("output", i, k) for i, x in enumerate(body.results) for k in range(x.rank + 1)]
-        frame_length = len(self.slots) + len(inputs) + 1
+        frame_length = len(self.frame.slots) + len(inputs) + 1
 
         code = tir.FunctionBuilder("kiln_main", 3)
         context, address, weights = code.parameters
         frame = code.allocate("kiln_alloc", context, tir.integer(8 * frame_length))
-        main = HostFunction(code, frame, self.slots, self.steps.target)
+        main = HostFunction(code, frame, self.frame)
         arguments = code.array_at(address, "int64")
         main[_WEIGHTS] = weights
         for position, key in enumerate(inputs):
@@ -56,11 +56,12 @@ class Host:
         self._close(main, run)
         for position, output in enumerate(outputs, len(inputs)):
             code.emit(tirx.BufferStore(arguments, main[output], [tir.integer(position)]))
-        return [*self.functions, code.finish(), self._branch_dispatcher()]
+        formulas = [function.code.finish() for function in self.frame.formulas.values()]
+        return [*formulas, *self.functions, code.finish(), self._branch_dispatcher()]
 
     def _open(self) -> HostFunction:
-        code = tir.FunctionBuilder(f"kiln_part{self.slots['part', len(self.slots)]}", 2)
-        return HostFunction(code, code.parameters[1], self.slots, self.steps.target)
+        slots = self.frame.slots
+        return self.frame.open(f"kiln_part{slots['part', len(slots)]}")
 
     def _close(self, caller: HostFunction, part: HostFunction) -> None:
         self.functions.append(part.code.finish())
@@ -212,7 +213,7 @@ class Host:
         if x.held_sizes:
             value = h.value(x.held_sizes[0])
         else:
-            scalar = Buffer(f"scalar{self.slots[symbol]}", x.dtype, (1,), mutable=True)
+            scalar = Buffer(f"scalar{self.frame.slots[symbol]}", x.dtype, (1,), mutable=True)
             h.emitter.attach(scalar, self._address(h, x))
             value = h.value(scalar[0].astype(I64))
         h[symbol] = value

@@ -20,7 +20,7 @@ from ..plan import Plan
 from ..raw import multiply_add, raw
 
 _IN_FLIGHT = 8  # Independent sums that keep the multipliers busy: their latency times their number.
-_UNROLLED_DEPTH = 9
+_UNROLLED_DEPTH = 12
 _SHORT_DEPTH = 32
 _IN_STEP = 12  # Vectors that hide the latency of an activation.
 _LINE = 64
