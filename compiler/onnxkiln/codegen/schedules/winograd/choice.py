@@ -21,7 +21,7 @@ from ..integers import as_bytes
 from .toom_cook import POINT_COUNTS, ToomCook
 
 _MOST_POINTS = 36  # Larger patches lose too much accuracy.
-_BYTES_A_CYCLE = 6  # What one core reads from main memory, which is where large weights are.
+_BYTES_A_CYCLE = 7  # What one core reads from main memory, which is where large weights are.
 _TRANSFORM_CYCLES = 3  # For one vector at one point of a patch.
 _TYPICAL_POSITIONS = 1024  # In a map whose size only a run knows.
 _TYPICAL_IMAGE_SIDE = 384
