@@ -26,11 +26,8 @@ _FURTHER_STEP_TIME = 1.5
 def best_group(weights: Formula, arrays: Mapping[Buffer, Array]) -> int | None:
     """From a sample of int16 `[..., depth, columns]`. None if they are far from being bytes."""
     *lead, depth, columns = static(weights.shape)
-    middle, shape = (
-        [n // 2 for n in lead],
-        (min(depth, _SAMPLED_DEPTH), min(columns, _SAMPLED_COLUMNS)),
-    )
-    stride = columns // shape[1]
+    shape = min(depth, _SAMPLED_DEPTH), min(columns, _SAMPLED_COLUMNS)
+    middle, stride = [n // 2 for n in lead], columns // shape[1]
     part = Formula(weights.dtype, shape, lambda i: weights[(*middle, i[0], i[1] * stride)])
     sample = np.pad(evaluate(part, arrays), [(0, -n % 16) for n in shape])
     if sample.min() < -255 or sample.max() > 255:
@@ -38,10 +35,10 @@ def best_group(weights: Formula, arrays: Mapping[Buffer, Array]) -> int | None:
     steps = sample.reshape(-1, 4, sample.shape[1] // 16, 16).transpose(2, 0, 3, 1).reshape(-1, 64)
 
     def time(group: int) -> float:
-        return STEP_TIMES[group] + _FURTHER_STEP_TIME * len(excess(steps, group)[0]) / len(steps)
+        further = len(excess(steps, group)[0]) if group else 0
+        return STEP_TIMES[group] + _FURTHER_STEP_TIME * further / len(steps)
 
-    times = {group: time(group) if group else STEP_TIMES[0] for group in STEP_TIMES}
-    return min(times, key=times.__getitem__)
+    return min(STEP_TIMES, key=time)
 
 
 def fitting(steps: Array, group: int) -> Array:

@@ -79,10 +79,11 @@ class Kernel:
         """How an integer product is best summed, which depends on the values of its weights."""
         for node in self.anchors:
             a, b = node.operands[0], node.operands[-1]
-            if node.op in (primitives.matmul, primitives.conv) and a.dtype is I16 and b.count:
+            is_product = node.op in (primitives.matmul, primitives.conv) and a.dtype is I16
+            if is_product and self.is_constant(b) and b.count:
                 arrays = zip(self.inputs.values(), self.arguments)
                 known = {buffer: x.data.ravel() for buffer, x in arrays if x.data is not None}
-                return best_group(self.formulas[b], known) if self.is_constant(b) else None
+                return best_group(self.formulas[b], known)
         return None
 
     def follow(self, anchor: Node, index: Shape, value: Expr, until: Value) -> tuple[Shape, Expr]:
