@@ -35,6 +35,10 @@ def find_functions(manifest: Manifest, custom: Mapping[str, Function]) -> dict[i
         from .string_steps import STEPS
 
         known |= STEPS
+    if any(name.startswith("re2_") and "::" not in name for name in names.values()):
+        from . import re2_steps
+
+        known |= re2_steps.STEPS
     if missing := sorted(set(names.values()) - known.keys()):
         raise InvalidArgument(
             f"The model calls operators that are not registered: {', '.join(missing)}. "

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .errors import InvalidArgument
+from .murmur import hash_strings
 from .ports import Array
 
 CASE_CHANGES: dict[str, Callable[[str], str]] = {
@@ -30,8 +31,15 @@ def _padded(x: Array, rows: Sequence[list[str]], fill: str) -> Array:
     )
 
 
+def token_rows(x: Array, rows: Iterable[list[str]], shortest: int, mark: bool, fill: str) -> Array:
+    kept = [[token for token in row if len(token) >= shortest] for row in rows]
+    if mark and any(kept):
+        kept = [["\x02", *row, "\x03"] for row in kept]
+    return _padded(x, kept, fill)
+
+
 def compile_pattern(pattern: str) -> re.Pattern[str]:
-    # In RE2, which ONNX prescribes, \d, \s, \w and \b know only ASCII.
+    """For patterns so plain that Python's `re`, which is quicker to call, reads them like RE2."""
     return re.compile(pattern, re.ASCII)
 
 
@@ -69,10 +77,15 @@ def tokenize(
         found = [match[0] for match in compile_pattern(token).finditer(text)] if token else [text]
         for separator in separators:
             found = [part for piece in found for part in between(piece, separator)]
-        found = [piece for piece in found if len(piece) >= shortest]
-        return ["\x02", *found, "\x03"] if mark else found
+        return found
 
-    return [_padded(x, list(map(tokens, x.flat)), fill)]
+    return [token_rows(x, map(tokens, x.flat), shortest, mark, fill)]
+
+
+def rank_strings(x: Array) -> list[Array]:
+    """Integers in the order of the strings, which is that of their UTF-8 bytes."""
+    ranks = {text: rank for rank, text in enumerate(sorted(set(x.flat)))}
+    return [_like(x, map(ranks.get, x.flat), np.int64)]
 
 
 def format_numbers(x: Array) -> list[Array]:
@@ -99,5 +112,15 @@ def parse_numbers(x: Array, *, dtype: str) -> list[Array]:
 
 STEPS: dict[str, Callable[..., Sequence[Array]]] = {
     step.__name__: step
-    for step in (concatenate, full_match, split, normalize, tokenize, format_numbers, parse_numbers)
+    for step in (
+        concatenate,
+        full_match,
+        split,
+        normalize,
+        tokenize,
+        rank_strings,
+        hash_strings,
+        format_numbers,
+        parse_numbers,
+    )
 }

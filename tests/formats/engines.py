@@ -8,7 +8,7 @@ import onnxkiln
 from onnxkiln.frontend import import_model
 from onnxkiln_passes.ir.interpret import interpret
 from onnxkiln_passes.quantized import quantized
-from onnxkiln_runtime import ports
+from onnxkiln_runtime import ports, re2_steps
 from onnxkiln_runtime.element_types import native_type
 from onnxkiln_runtime.random_keys import RandomKeys
 from onnxkiln_runtime.string_steps import STEPS
@@ -38,7 +38,7 @@ class Interpreted:
     def __init__(self, model):
         self.imported = import_model(model)
         quantized(self.imported.function)
-        self.steps = STEPS | {"random_key": RandomKeys(0)}
+        self.steps = STEPS | re2_steps.STEPS | {"random_key": RandomKeys(0)}
 
     def nodes(self):
         return [node for block in self.imported.function.body.blocks() for node in block.nodes]

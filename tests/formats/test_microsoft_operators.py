@@ -179,3 +179,18 @@ def test_gather_from_blocks(engine, packed):
 def test_quantised_where(engine):
     inputs = X > 0, BYTES, SCALE, U8_ZERO, BYTES[0], SCALE * 1.7, U8_ZERO, SCALE * 1.3, U8_ZERO
     assert_agrees(engine, *node("QLinearWhere", *inputs), steps=1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "tolerance"),
+    [
+        ((1, 1), "f4", 1e-6),
+        ((3, 2, 5, 5), "f4", 1e-4),
+        ((19, 19), "f8", 1e-11),
+        ((2, 2), "f2", 1e-3),
+    ],
+)
+def test_inverse(engine, shape, dtype, tolerance):
+    x = normal(*shape).astype(dtype)
+    x[..., 0, 0] *= shape[-1] == 1  # So that rows must be exchanged.
+    assert_agrees(engine, *node("Inverse", x, free=range(4)), tolerance=tolerance)

@@ -150,12 +150,6 @@ CASES = (
     contrib_mixture_of_experts,
 )
 PENDING = (
-    regex_folds_unicode_case,
-    tokenizer_takes_longest_match,
-    regex_named_classes,
-    unique_sorts_strings,
-    contrib_murmur_hash,
-    contrib_inverse,
     contrib_matmul_bnb4,
     contrib_mixture_of_experts,
 )

@@ -1,4 +1,4 @@
-"""Matrix products and determinants."""
+"""Matrix products, determinants and inverses."""
 
 from __future__ import annotations
 
@@ -120,26 +120,53 @@ def einsum(*operands: Value, equation: str) -> Value:
     return result.summed_except(wanted).ordered(wanted).astype(operands[0].dtype)
 
 
+def _square(x: Value) -> Value:
+    require(x.rank >= 2, f"expected matrices, not {x.type}")
+    return ops.require_shape(ops.widen(x), [*x.shape[:-1], x.shape[-2]], "a size of the matrix")
+
+
+def _pivoted(matrix: Value, k: Size) -> tuple[Value, Value]:
+    """With column `k`'s largest element from row `k` on moved there, and whether it already was."""
+    rows, here = ramp(matrix.shape[-2], matrix.rank - 2, matrix.rank), ops.from_size(k)
+    column = abs(ops.narrow(matrix, -1, k, 1))
+    best = arg_extreme("max", ops.where(rows < here, -1, column), axis=-2)
+    swapped = ops.where(ops.equal(rows, here), best, ops.where(ops.equal(rows, best), here, rows))
+    matrix = ops.take_along_axis(matrix, ops.expand(swapped, matrix.shape), -2)
+    return matrix, ops.equal(best, here)
+
+
 @converts("Det")
 def det(x: Value) -> Value:
     """Gaussian elimination, with the largest pivot in each column."""
-    *batch, order, _ = x.shape
-    rows = ramp(order, x.rank - 2, x.rank)
 
     def eliminate(k: Size, matrix: Value, product: Value) -> control.Iteration:
-        here = ops.from_size(k)
-        column = abs(ops.narrow(matrix, -1, k, 1))
-        best = arg_extreme("max", ops.where(rows < here, -1, column), axis=-2)
-        swapped = ops.where(
-            ops.equal(rows, here), best, ops.where(ops.equal(rows, best), here, rows)
-        )
-        matrix = ops.take_along_axis(matrix, ops.expand(swapped, matrix.shape), -2)
+        matrix, unmoved = _pivoted(matrix, k)
         row = ops.narrow(matrix, -2, k, 1)
         pivot = ops.narrow(row, -1, k, 1)
         factors = ops.narrow(matrix, -1, k, 1) / ops.where(ops.equal(pivot, 0), 1, pivot)
-        signed = ops.where(ops.equal(best, here), pivot, -pivot)
+        signed = ops.where(unmoved, pivot, -pivot)
         return control.Iteration([matrix - factors * row, product * signed])
 
-    square = ops.require_shape(ops.widen(x), [*batch, order, order], "a size of the matrix")
+    square = _square(x)
+    *batch, order, _ = square.shape
     _, product = control.loop(order, [square, ops.full([*batch, 1, 1], 1, square.dtype)], eliminate)
     return like(ops.squeeze(product, [-2, -1]), x)
+
+
+@converts("Inverse", domain="com.microsoft")
+def inverse(x: Value) -> Value:
+    """Gauss-Jordan elimination, with the identity beside the matrix."""
+    square = _square(x)
+    order = square.shape[-1]
+    rows = ramp(order, 0, 2)
+    identity = ops.expand(ops.equal(rows, ramp(order)).astype(square.dtype), square.shape)
+
+    def eliminate(k: Size, both: Value) -> control.Iteration:
+        both, _ = _pivoted(both, k)
+        row = ops.narrow(both, -2, k, 1)
+        row /= ops.narrow(row, -1, k, 1)
+        others = both - ops.narrow(both, -1, k, 1) * row
+        return control.Iteration([ops.where(ops.equal(rows, ops.from_size(k)), row, others)])
+
+    (both,) = control.loop(order, [ops.concat([square, identity], -1)], eliminate)
+    return like(ops.narrow(both, -1, order, order), x)

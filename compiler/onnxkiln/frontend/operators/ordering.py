@@ -6,7 +6,6 @@ from onnxkiln_passes.ir import control, ops, sizes
 from onnxkiln_passes.ir.dtypes import BOOL, I64, STRING, U8
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Size
-from onnxkiln_runtime.errors import Unsupported
 
 from ..containers import flat
 from ..indices import checked_size, element, ramp, single
@@ -46,10 +45,11 @@ def _inverse(order: Value) -> Value:
 
 @converts("Unique")
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
-    if x.dtype is STRING and sorted:
-        raise Unsupported("strings cannot be sorted")
     x, axis = (flat(x), 0) if axis is None else (x, ops.normalize_axis(axis, x.rank))
-    keys = x.bitcast(I64) if x.dtype is STRING else x.astype(U8) if x.dtype is BOOL else x
+    if x.dtype is STRING and sorted:
+        (keys,) = control.host("rank_strings", [x], [(I64, x.shape)], {})
+    else:
+        keys = x.bitcast(I64) if x.dtype is STRING else x.astype(U8) if x.dtype is BOOL else x
     keys = ops.move_axis(keys, axis, 0)
     height = keys.shape[0]
     rows = ops.reshape(keys, [height, sizes.product(keys.shape[1:])])

@@ -3,26 +3,37 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Sequence
 
 from onnxkiln_passes.ir import control, ops
 from onnxkiln_passes.ir.dtypes import BOOL, I64, STRING
 from onnxkiln_passes.ir.errors import IRError, require
 from onnxkiln_passes.ir.graph import Value
-from onnxkiln_runtime.string_steps import CASE_CHANGES, compile_pattern
+from onnxkiln_runtime.string_steps import CASE_CHANGES
 
 from ..registry import converts
 
+# One ASCII character or class, perhaps repeated, such as scikit-learn's [a-zA-Z0-9_]+.
+_PLAIN_CHARACTER = r"(?:[\w ,;:!/]|\\[dw])"
+_PLAIN_RANGE = r"(?:a-z|A-Z|0-9)"
+_PLAIN_PATTERN = re.compile(
+    rf"(?:{_PLAIN_CHARACTER}|\[(?:{_PLAIN_RANGE}|{_PLAIN_CHARACTER})+\])\+?", re.ASCII
+)
+_ANY_CHARACTER = "(?s)."
 
-def _checked(pattern: str) -> str:
-    """Refuses now what Python's `re` rejects or warns of, such as \\p{L} and [[:alpha:]]."""
-    try:
-        with warnings.catch_warnings(action="error"):
+
+def _need_re2(*patterns: str) -> bool:
+    """Refuses a pattern that RE2 rejects."""
+    intricate = [pattern for pattern in patterns if not _PLAIN_PATTERN.fullmatch(pattern)]
+    for pattern in intricate:
+        from onnxkiln_runtime.re2_steps import PatternError, compile_pattern
+
+        try:
             compile_pattern(pattern)
-    except (re.error, FutureWarning) as error:
-        raise IRError(f"the pattern {pattern!r} is not supported: {error}") from error
-    return pattern
+        except PatternError as error:
+            cause = error.args[0].decode(errors="replace")
+            raise IRError(f"RE2 rejects the pattern {pattern!r}: {cause}") from error
+    return bool(intricate)
 
 
 @converts("StringConcat", since=20)
@@ -33,7 +44,8 @@ def string_concat(a: Value, b: Value) -> Value:
 
 @converts("RegexFullMatch", since=20)
 def regex_full_match(x: Value, *, pattern: str) -> Value:
-    return control.host("full_match", [x], [(BOOL, x.shape)], {"pattern": _checked(pattern)})[0]
+    step = "re2_match" if _need_re2(pattern) else "full_match"
+    return control.host(step, [x], [(BOOL, x.shape)], {"pattern": pattern})[0]
 
 
 @converts("StringSplit", since=20)
@@ -73,11 +85,16 @@ def tokenizer(
     tokenexp: str = "",
 ) -> Value:
     require(bool(separators) != bool(tokenexp), "give either separators or tokenexp")
+    require(mincharnum > 0, "mincharnum must be positive")
+    if tokenexp == "." or tuple(separators) == ("",):
+        step, tokenexp, separators = "tokenize", _ANY_CHARACTER, ()
+    else:
+        step = "re2_tokenize" if _need_re2(*(separators or [tokenexp])) else "tokenize"
     config = {
-        "token": _checked(tokenexp),
-        "separators": list(map(_checked, separators)),
+        "token": tokenexp,
+        "separators": separators,
         "shortest": mincharnum,
         "mark": bool(mark),
         "fill": pad_value,
     }
-    return control.host("tokenize", [x], [(STRING, (*x.shape, None))], config)[0]
+    return control.host(step, [x], [(STRING, (*x.shape, None))], config)[0]
