@@ -92,7 +92,10 @@ def to_native(port: Port, value: Any, table: StringTable) -> list[Array]:
             raise InvalidArgument(f"{label} must be a dict, not {type(value).__name__}")
         keys = as_native(label, list(value), port.key_dtype or "int64", 1, table)
         return [*present, keys, as_native(label, list(value.values()), port.dtype, 1, table)]
-    array = as_native(label, value, port.dtype, port.rank, table)
+    array = as_array(label, value, port.dtype)
+    if port.rank == 0 and array.size == 1:  # ONNX Runtime takes `[x]` for a scalar.
+        array = array.reshape(())
+    array = as_native(label, array, port.dtype, port.rank, table)
     for axis, (size, expected) in enumerate(zip(array.shape, _fixed_sizes(port))):
         if expected not in (size, FREE_SIZE):
             raise InvalidArgument(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from typing import Any, TypeAlias
 
 from .errors import require
@@ -16,6 +16,7 @@ from .term import Term
 
 LARGEST = 2**48  # No address space holds a longer axis.
 _REMEMBERED = 1 << 15
+_LONGEST_CHAIN = 8
 
 
 class Atom(Term):
@@ -381,10 +382,11 @@ def equal(a: Size, b: Size) -> Size:
 
 
 def all_of(conditions: Iterable[Size]) -> Size:
-    result: Size = 1
-    for condition in dict.fromkeys(conditions):
-        result = minimum(result, condition)
-    return result
+    """Many conditions are joined in pairs, which keeps the term shallow."""
+    left = list(dict.fromkeys(conditions))
+    while len(left) > _LONGEST_CHAIN:
+        left = [all_of(left[k : k + 2]) for k in range(0, len(left), 2)]
+    return reduce(minimum, left, 1)
 
 
 def select(condition: Size, a: Size, b: Size) -> Size:

@@ -246,7 +246,6 @@ PENDING = (
     list_input_of_free_length,
     index_tuples_of_free_length,
     concat_skips_empty_part,
-    scalar_input_fed_a_vector,
     sequence_of_mixed_ranks,
     sequence_grows_in_linear_time,
 )

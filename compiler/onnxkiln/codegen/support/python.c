@@ -63,10 +63,12 @@ static const port *next_port(const port *p) { return (const port *)(p->shape + p
 static bool read_input(const binding *b, const port *p, object *value, int64_t *args) {
     if (!value || type_of(b, value) != b->ndarray) return false;
     const array *a = fields(b, value);
-    if (a->rank != p->rank || ~a->flags & (C_CONTIGUOUS | ALIGNED)) return false;
+    bool stands_for_scalar = p->rank == 0 && a->rank == 1 && a->shape[0] == 1;
+    if (a->rank != p->rank && !stands_for_scalar) return false;
+    if (~a->flags & (C_CONTIGUOUS | ALIGNED)) return false;
     if (a->dtype != p->dtype && !b->same_types(a->dtype, p->dtype)) return false;
     args[0] = (int64_t)a->data;
-    for (int axis = 0; axis < a->rank; axis++) {
+    for (int axis = 0; axis < p->rank; axis++) {
         if (p->shape[axis] >= 0 && p->shape[axis] != a->shape[axis]) return false;
         args[1 + axis] = a->shape[axis];
     }
