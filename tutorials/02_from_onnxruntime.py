@@ -12,7 +12,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer
 
 import onnxkiln
 
@@ -26,8 +26,7 @@ SENTENCES = [
 
 model = hf_hub_download(REPOSITORY, "onnx/model.onnx")
 tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-tokenizer.enable_padding()
-encoded = tokenizer.encode_batch(SENTENCES)
+encoded = tokenizer.compile().encode_batch(SENTENCES, padding=Padding())
 feeds = {
     "input_ids": np.array([row.ids for row in encoded], np.int64),
     "attention_mask": np.array([row.attention_mask for row in encoded], np.int64),

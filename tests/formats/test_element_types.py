@@ -56,6 +56,18 @@ def test_every_code_of_a_narrow_type_converts_and_returns(engine, name):
     assert_same(cast(engine, wide, dtype, saturate=0), codes)
 
 
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.int2])
+def test_out_of_range_a_float_becomes_zero_and_an_integer_wraps(engine, dtype):
+    limits = ml_dtypes.iinfo(dtype)
+    x = np.append(np.arange(-20, 20, 0.25), [np.nan, np.inf, -1e30]).astype(np.float32)
+    whole = np.trunc(x)
+    expected = np.where((whole >= limits.min) & (whole <= limits.max), whole, 0)
+    np.testing.assert_array_equal(cast(engine, x, dtype).astype(np.float32), expected)
+    integers = np.arange(-20, 20)
+    wrapped = (integers - limits.min) % 2**limits.bits + limits.min
+    np.testing.assert_array_equal(cast(engine, integers, dtype).astype(np.int64), wrapped)
+
+
 @pytest.mark.parametrize("mode", ["up", "down", "nearest"])
 def test_powers_of_two_follow_the_round_mode(engine, mode):
     x = np.append(HALVES[1:31744:7], np.float32([0, 1e-45, 7e-39, 9e-39, 1.2e-38, 3e38, np.nan]))

@@ -12,6 +12,7 @@ from tools.command_line import refuse
 from tuning import dense
 
 import onnxkiln
+from onnxkiln.codegen import rpc
 from onnxkiln.codegen.rpc import Address, count_workers
 from onnxkiln.tuning.records import read_records
 
@@ -108,6 +109,16 @@ def test_a_tracker_that_is_not_there_is_named(tmp_path):
         fleet = "--tracker", f"127.0.0.1:{port}", "--key", "pair"
         error = refuse("tune", model, "--records", tmp_path / "r", *fleet)
         assert f"Cannot reach a tracker on 127.0.0.1:{port}" in error
+
+
+def test_a_worker_on_loopback_refuses_a_tracker_on_another_machine(monkeypatch):
+    local = Address("127.0.0.1", 9190)
+    rpc._require_reachable("localhost", local)
+    monkeypatch.setattr(rpc, "count_workers", lambda *_: 0)
+    monkeypatch.setattr(rpc, "_ends_of_route", lambda _: ("192.0.2.7", "192.0.2.1"))
+    rpc._require_reachable("192.0.2.7", local)
+    with pytest.raises(onnxkiln.OnnxKilnError, match=r"another machine.*--host 192\.0\.2\.7"):
+        rpc.serve_worker(local, "pair", "127.0.0.1", None, bytes, print)
 
 
 @pytest.mark.long

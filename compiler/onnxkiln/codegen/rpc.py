@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import multiprocessing
 import secrets
 import socket
 import struct
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from ipaddress import ip_address
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,6 +64,9 @@ def serve_worker(
 ) -> None:
     """Serves for ever. `handle` runs in a fork, in a folder that holds the call's files."""
     count_workers(tracker, key)
+    _require_reachable(host, tracker)
+    # TVM starts each session with the default method, and only a fork inherits the function.
+    multiprocessing.set_start_method("fork", force=True)
     tvm_ffi.register_global_func(_FUNCTION, lambda request: handle(bytes(request)), override=True)
     ports = (port, port + 1) if port else _WORKER_PORTS
     # Without an address, the tracker hands out the one from which the worker reached it.
@@ -79,6 +84,27 @@ def serve_worker(
             ready(Address(host, state.port))
             state.thread.join()
         time.sleep(1)
+
+
+def _require_reachable(host: str, tracker: Address) -> None:
+    """A tracker on another machine would send the tuner to that machine's own loopback."""
+    try:
+        listening = ip_address(socket.getaddrinfo(host, 0)[0][4][0])
+        here, there = _ends_of_route(tracker)
+    except OSError as error:
+        raise Fail(f"Cannot listen on {host}: {error.strerror}") from error
+    if listening.is_loopback and here != there and not ip_address(there).is_loopback:
+        raise InvalidArgument(
+            f"The tracker on {tracker} is on another machine, which cannot reach {host}. "
+            f"If you trust the network, add --host {here}"
+        )
+
+
+def _ends_of_route(address: Address) -> tuple[str, str]:
+    """This machine's address on the way to `address`, and that one's. Nothing is sent."""
+    with socket.socket(base.get_addr_family(address), socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return probe.getsockname()[0], probe.getpeername()[0]
 
 
 def count_workers(tracker: Address, key: str) -> int:

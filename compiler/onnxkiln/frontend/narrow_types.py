@@ -51,8 +51,14 @@ def decode(x: Value) -> Value:
 
 
 def encode(x: Value, dtype: DType, *, saturate: bool = True, round_mode: str = "up") -> Value:
-    """Integers wrap. Floats round to the nearest, but for `round_mode` in float8e8m0."""
+    """Floats round to the nearest, but for `round_mode` in float8e8m0.
+
+    In an integer type that is too narrow, an integer wraps and a float becomes 0, as in ml_dtypes.
+    """
     if is_narrow_integer(dtype):
+        if x.dtype.is_float:
+            least, greatest = integer_limits(dtype)
+            x = ops.where((x > least - 1) & (x < greatest + 1), x, 0)
         code = x.astype(I32) & ((1 << bit_width(dtype)) - 1)
     else:
         x = x if x.dtype is F64 else x.astype(F32)

@@ -68,7 +68,7 @@ def _answer(job: Job) -> bytes:
         check = getattr(reply, "check", None) or ()
         reply = {"failure": np.array([type(reply).__name__, str(reply)]), "check": np.array(check)}
     content = io.BytesIO()
-    np.savez(content, allow_pickle=False, **reply)
+    np.savez(content, **reply)  # type: ignore[arg-type]
     return content.getvalue()
 
 
