@@ -36,6 +36,21 @@ def batch_norm_with_five_outputs():
     return model, {"x": x}, [f32(scaled * scale[:, None, None] + bias[:, None, None])]
 
 
+def batch_norm_gives_its_statistics():
+    """The further outputs are running statistics, the batch's mean and its inverse deviation."""
+    x, ones = normal(1, 4, 3, 5), np.ones(3, np.float32)
+    model = build(
+        12,
+        """g (float[4,3,5] x) => (float[3] mean, float[3] var, float[3] centre, float[3] gain) {
+            y, mean, var, centre, gain = BatchNormalization(x, ones, ones, ones, ones)
+        }""",
+        ones=ones,
+    )
+    mean, variance = x.mean((0, 2)), x.var((0, 2))
+    expected = [0.9 + mean / 10, 0.9 + variance / 10, mean, 1 / np.sqrt(variance + 1e-5)]
+    return model, {"x": x}, expected
+
+
 def dft_of_prime_length():
     """A DFT whose length has a large prime factor needs neither quadratic time nor memory."""
     x = normal(255, 1, 300007, 1).astype(np.float64) / 1000
@@ -96,13 +111,12 @@ def many_small_parts_compile():
 CASES = (
     pool_window_exceeds_input,
     batch_norm_with_five_outputs,
+    batch_norm_gives_its_statistics,
     dft_of_prime_length,
     suppression_stops_early,
     many_small_parts_compile,
 )
 PENDING = (
-    pool_window_exceeds_input,
-    batch_norm_with_five_outputs,
     dft_of_prime_length,
     suppression_stops_early,
     many_small_parts_compile,

@@ -115,9 +115,8 @@ def roi_align(
             place = place + inner * extent / ops.from_size(samples[-1], box.dtype)
             last = ops.from_size(space[axis] - 1, box.dtype)
             near = (place >= -1) & (place <= last + 1)
-            taps.append(
-                [(k, ops.where(near, w, 0)) for k, w in linear_taps(ops.clamp(place, 0, last))]
-            )
+            around = linear_taps(ops.clamp(place, 0, last))
+            taps.append([tap._replace(inside=near) for tap in around])
         first, *others = weighted_taps(pixels, [element(images, region)], taps)
         if mode == "max":
             peak = ops.reduce(reduce(ops.maximum, others, first), "max", [2, 3])

@@ -75,23 +75,29 @@ def batch_normalization(
     mean: Value,
     variance: Value,
     *,
+    node: Site,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
 ) -> tuple[Value, ...]:
-    wide, running = ops.widen(x), []
+    wide, outputs = ops.widen(x), []
     statistics = [ops.widen(v).astype(wide.dtype) for v in (scale, bias, mean, variance)]
     gain, shift, centre, spread = _per_channel(x, *statistics) if spatial else statistics
-    if training_mode:
-        axes = [0, *range(2, x.rank)]
+    # Before opset 14, only its further outputs say that a node is training.
+    trains = training_mode if node.opset >= 14 else any(node.outputs[1:])
+    if trains:
+        axes = [0, *range(2, x.rank)] if spatial else [0]
         batch = ops.mean(wide, axes), _variance(wide, axes)
         for given, before, now in zip((mean, variance), (centre, spread), batch):
             updated = ops.reshape(before * momentum + now * (1 - momentum), given.shape)
-            running.append(like(updated, given))
+            outputs.append(like(updated, given))
         centre, spread = batch
+        # The saved variance is the inverse of the deviation, as in ONNX Runtime and cuDNN.
+        for saved in (centre, 1 / ops.sqrt(spread + epsilon)):
+            outputs.append(like(ops.reshape(saved, mean.shape), mean))
     gain = gain / ops.sqrt(spread + epsilon)
-    return like(wide * gain + (shift - centre * gain), x), *running
+    return like(wide * gain + (shift - centre * gain), x), *outputs
 
 
 @converts("InstanceNormalization")

@@ -32,10 +32,27 @@ def _with_partial(windows: Windows, space: Shape) -> Windows:
     return replace(windows, pads=tuple(pads))
 
 
+def _with_overhang(windows: Windows, space: Shape) -> Windows:
+    """Counts the steps toward zero, so a window that is under a stride too long still has a place.
+
+    ONNX Runtime and ONNX's shape inference do so, though the specification rounds down.
+    """
+    pads = []
+    for size, stride, span, (before, after) in zip(
+        space, windows.strides, windows.spans, windows.pads
+    ):
+        reach = sizes.clamp(span - before - after - 1, 0, stride - 1)
+        padded = size + before + after
+        extended = sizes.maximum(padded, sizes.minimum(padded + reach, span))
+        pads.append((before, extended - size - before))
+    return replace(windows, pads=tuple(pads))
+
+
 def _windows(x: Value, *, kernel_shape: Shape, ceil_mode: int = 0, **geometry: Any) -> Windows:
     windows = Windows.over(x.shape[2:], kernel_shape, **geometry)
-    automatic = geometry.get("auto_pad", "").startswith("SAME")
-    return _with_partial(windows, x.shape[2:]) if ceil_mode and not automatic else windows
+    if geometry.get("auto_pad", "").startswith("SAME"):
+        return windows
+    return (_with_partial if ceil_mode else _with_overhang)(windows, x.shape[2:])
 
 
 def _pool(x: Value, combine: str, windows: Windows) -> Value:
@@ -77,16 +94,28 @@ def max_pool(x: Value, *, node: Site, storage_order: int = 0, **attrs: Any) -> t
 
 @converts("AveragePool")
 def average_pool(
-    x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **attrs: Any
+    x: Value,
+    *,
+    node: Site,
+    kernel_shape: Shape,
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    **attrs: Any,
 ) -> Value:
-    windows, wide = _windows(x, ceil_mode=ceil_mode, **attrs), channels_last(ops.widen(x))
-    space, uncounted = x.shape[2:], windows.pads
-    if count_include_pad:  # What `ceil_mode` adds beyond the padding never counts.
-        stated = _windows(x, **attrs).pads
+    windows = _windows(x, kernel_shape=kernel_shape, ceil_mode=ceil_mode, **attrs)
+    wide, space, uncounted = channels_last(ops.widen(x)), x.shape[2:], windows.pads
+    stated = Windows.over(space, kernel_shape, **attrs).pads
+    if count_include_pad and node.opset < 19 and not ceil_mode:
+        stated = windows.pads  # ONNX Runtime counts an overhang in these opsets.
+    if count_include_pad:  # What lies beyond the stated padding does not count.
         space = tuple(size + before + after for size, (before, after) in zip(space, stated))
         uncounted = tuple((0, pair[1] - after) for pair, (_, after) in zip(windows.pads, stated))
     if all(pair == (0, 0) for pair in uncounted):
         counts = ops.from_size(sizes.product(windows.kernel), wide.dtype)
+    elif not ceil_mode and (count_include_pad or set(stated) == {(0, 0)}):
+        # A window that overhangs is the only one on its axis.
+        taps = map(sizes.minimum, windows.kernel, map(sizes.ceil_divide, space, windows.dilations))
+        counts = ops.from_size(sizes.product(taps), wide.dtype)
     else:
         ones = ops.full([1, *space, 1], 1, wide.dtype)
         counts = _pool(ones, "add", replace(windows, pads=uncounted))

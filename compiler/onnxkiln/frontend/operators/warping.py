@@ -6,7 +6,7 @@ import itertools
 import operator
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from onnxkiln_passes.ir import ops, sizes
 from onnxkiln_passes.ir.dtypes import I64
@@ -20,38 +20,50 @@ from .arithmetic import as_float, floor_mod, like
 from .resize import cubic_weight
 from .windows import Windows, channels_first, channels_last
 
-Taps: TypeAlias = list[tuple[Value, Value]]  # Whole positions along one axis, and their weights.
+
+class Tap(NamedTuple):
+    """Whole positions along one axis."""
+
+    place: Value
+    weight: Value
+    inside: Value | None = None  # Where it is false, the tap gives zero whatever the image holds.
+
+
+Taps: TypeAlias = list[Tap]
 
 
 def linear_taps(place: Value) -> Taps:
     low = ops.apply("floor", place)
-    return [(low, 1 - (place - low)), (low + 1, place - low)]
+    return [Tap(low, 1 - (place - low)), Tap(low + 1, place - low)]
 
 
 def _cubic_taps(place: Value) -> Taps:
     low = ops.apply("floor", place)
-    return [(low + k, cubic_weight(place - low - k, -0.75)) for k in range(-1, 3)]
+    return [Tap(low + k, cubic_weight(place - low - k, -0.75)) for k in range(-1, 3)]
 
 
 def _zero_outside(taps: Taps, size: Size) -> Taps:
-    end = ops.from_size(size, taps[0][0].dtype)
-    return [(place, ops.where((place >= 0) & (place < end), weight, 0)) for place, weight in taps]
+    end = ops.from_size(size, taps[0].place.dtype)
+    return [tap._replace(inside=(tap.place >= 0) & (tap.place < end)) for tap in taps]
 
 
 def weighted_taps(pixels: Value, leading: Sequence[Value], taps: Sequence[Taps]) -> list[Value]:
     """Each combination of taps, read from [*leading, *space, channels] and weighted."""
     indexed = [
         [
-            (ops.clamp(place.astype(I64), 0, ops.from_size(size - 1)), weight)
-            for place, weight in own
+            tap._replace(place=ops.clamp(tap.place.astype(I64), 0, ops.from_size(size - 1)))
+            for tap in own
         ]
         for own, size in zip(taps, pixels.shape[len(leading) :])
     ]
     terms = []
     for corner in itertools.product(*indexed):
-        places, weights = zip(*corner)
+        places, weights, insides = zip(*corner)
         weight = ops.unsqueeze(reduce(operator.mul, weights), [-1]).astype(pixels.dtype)
-        terms.append(ops.gather(pixels, *leading, *places) * weight)
+        term = ops.gather(pixels, *leading, *places) * weight
+        if masks := [inside for inside in insides if inside is not None]:
+            term = ops.where(ops.unsqueeze(reduce(operator.and_, masks), [-1]), term, 0)
+        terms.append(term)
     return terms
 
 
@@ -81,14 +93,14 @@ def grid_sample(
         if mode == "nearest":
             if padding_mode == "reflection":
                 place = _reflected(place, low, span)
-            taps = [(ops.apply("round", place), ops.constant(1, grid.dtype))]
+            taps = [Tap(ops.apply("round", place), ops.constant(1, grid.dtype))]
         else:
             taps = linear_taps(place) if mode == "linear" else _cubic_taps(place)
         if padding_mode == "zeros":
             taps = _zero_outside(taps, size)
         elif padding_mode == "reflection":
-            taps = [(_reflected(whole, low, span), weight) for whole, weight in taps]
-        every.append([(ops.clamp(k, -1, span + 1), weight) for k, weight in taps])
+            taps = [tap._replace(place=_reflected(tap.place, low, span)) for tap in taps]
+        every.append([tap._replace(place=ops.clamp(tap.place, -1, span + 1)) for tap in taps])
     terms = weighted_taps(channels_last(as_float(x)), [ramp(batch, 0, grid.rank - 1)], every)
     return like(channels_first(reduce(operator.add, terms)), x)
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxkiln_passes.ir import control, ops, sizes
+from onnxkiln_passes.ir import ops, sizes
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
-from onnxkiln_passes.ir.primitives import Axes, Pads, put, window_count
+from onnxkiln_passes.ir.primitives import Axes, Pads, window_count
 from onnxkiln_passes.ir.sizes import Shape, Size
 
-from ..indices import flip, ramp
+from ..indices import ramp
 from ..registry import converts
 
 
@@ -24,7 +24,7 @@ def channels_first(x: Value) -> Value:
     return ops.move_axis(x, -1, 1)
 
 
-def _halves(total: Size, auto_pad: str) -> tuple[Size, Size]:
+def halves(total: Size, auto_pad: str) -> tuple[Size, Size]:
     smaller = total // 2
     return (smaller, total - smaller) if auto_pad == "SAME_UPPER" else (total - smaller, smaller)
 
@@ -61,7 +61,7 @@ class Windows:
             sizes.maximum((sizes.ceil_divide(size, stride) - 1) * stride + span - size, 0)
             for size, stride, span in zip(space, strides, windows.spans)
         ]
-        return Windows(kernel, strides, dilations, tuple(_halves(t, auto_pad) for t in totals))
+        return Windows(kernel, strides, dilations, tuple(halves(t, auto_pad) for t in totals))
 
     @property
     def spans(self) -> Shape:
@@ -82,7 +82,7 @@ class Windows:
         ]
 
 
-def _kernel(w: Value, kernel_shape: Sequence[int]) -> Value:
+def checked_kernel(w: Value, kernel_shape: Sequence[int]) -> Value:
     return (
         ops.require_shape(w, (*w.shape[:2], *kernel_shape), "a kernel size") if kernel_shape else w
     )
@@ -98,7 +98,7 @@ def convolve(
     kernel_shape: Sequence[int] = (),
     **geometry: Any,
 ) -> Value:
-    w = _kernel(w, kernel_shape)
+    w = checked_kernel(w, kernel_shape)
     windows = Windows.over(x.shape[2:], w.shape[2:], **geometry)
     result = ops.conv(
         channels_last(x),
@@ -109,73 +109,3 @@ def convolve(
         groups=group,
     )
     return channels_first(result if bias is None else result + ops.require_shape(bias, w.shape[:1]))
-
-
-def _phases(w: Value, axis: int, stride: int, dilation: int) -> Value:
-    """One axis of a kernel as two: the taps, last first, and the `stride` outputs of each step."""
-    size = w.shape[axis]
-    span = (size - 1) * dilation + 1
-    taps = sizes.ceil_divide(span, stride)
-    spaced = ops.pad_to(ops.unsqueeze(w, [axis + 1]), axis + 1, dilation)
-    dense = ops.narrow(ops.reshape(spaced, put(w.shape, axis, size * dilation)), axis, 0, span)
-    whole = ops.pad_to(dense, axis, taps * stride)
-    return flip(ops.reshape(whole, [*w.shape[:axis], taps, stride, *w.shape[axis + 1 :]]), axis)
-
-
-@converts("ConvTranspose")
-def conv_transpose(
-    x: Value,
-    w: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    output_padding: Axes = (),
-    output_shape: Axes = (),
-    **geometry: Any,
-) -> Value:
-    """A convolution with stride one, whose channels hold each step's block of outputs."""
-    w, (batch, _, *space) = _kernel(w, kernel_shape), x.shape
-    windows, rank = Windows.over(x.shape[2:], w.shape[2:], **geometry), len(space)
-    strides, (channels, filters) = windows.strides, w.shape[:2]
-    crops: list[tuple[Size, Size]] = []  # The start and length of the result along each axis.
-    for axis, (size, stride, span) in enumerate(zip(space, strides, windows.spans)):
-        whole = (size - 1) * stride + span + (output_padding[axis] if output_padding else 0)
-        before, after = windows.pads[axis] if auto_pad in ("NOTSET", "") else (0, 0)
-        length = whole - before - after
-        if output_shape or auto_pad.startswith("SAME"):
-            length = output_shape[axis - rank] if output_shape else size * stride
-            before, _ = _halves(sizes.maximum(whole - length, 0), auto_pad)
-        control.check(sizes.less(-1, length), "a size of the result would be {0}", length)
-        crops.append((before, length))
-
-    w = ops.reshape(w, [group, channels // group, *w.shape[1:]])
-    for axis in reversed(range(rank)):
-        w = _phases(w, 3 + axis, strides[axis], windows.dilations[axis])
-    w = ops.transpose(w, [*range(3, w.rank, 2), 1, 0, *range(4, w.rank, 2), 2])
-    block = w.shape[rank + 1 :]  # Groups, then strides, then a group's filters.
-    pads, starts = [], []
-    for size, stride, taps, (start, length) in zip(space, strides, w.shape, crops):
-        skipped = sizes.minimum(start // stride, taps - 1)
-        beyond = sizes.maximum(sizes.ceil_divide(start + length, stride) - size, 0)
-        pads.append((taps - 1 - skipped, beyond))
-        starts.append(start - skipped * stride)
-    ones = (1,) * rank
-    weights = ops.reshape(w, [*w.shape[: rank + 1], sizes.product(block)])
-    y = ops.conv(
-        channels_last(x), weights, strides=ones, dilations=ones, pads=(*pads,), groups=group
-    )
-    if bias is not None:
-        y = y + ops.reshape(
-            ops.expand(ops.reshape(bias, [group, *ones, filters]), block), y.shape[-1:]
-        )
-
-    steps = y.shape[1:-1]
-    y = ops.reshape(y, [batch, *steps, *block])
-    interleaved = [axis for k in range(1, rank + 1) for axis in (k, rank + 1 + k)]
-    y = ops.transpose(y, [0, *interleaved, rank + 1, y.rank - 1])
-    y = ops.reshape(y, [batch, *(n * s for n, s in zip(steps, strides)), group * filters])
-    for axis, (start, (_, length)) in enumerate(zip(starts, crops), 1):
-        y = ops.narrow(y, axis, start, length)
-    return channels_first(y)
