@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from .ir import composites
 from .ir import primitives as p
 from .ir.dtypes import Array
 from .ir.graph import Node, Value
@@ -17,9 +18,11 @@ from .ir.term import free_symbols
 # Constants up to this size are compared by content, and copied freely.
 SMALL_BYTES = 1 << 16
 # Looking further up than this for a constant's leaves would make passes quadratic.
-_LONGEST_DECODE = 40
+_LONGEST_DECODE = 64
 
 MOVEMENT = (p.reshape, p.relabel, p.transpose, p.broadcast, p.slice, p.window)
+
+_WEIGHTED = (p.matmul, p.conv, composites.grouped_matmul)
 
 _KEYS: WeakKeyDictionary[Value, Hashable] = WeakKeyDictionary()
 
@@ -85,7 +88,7 @@ def feeds_weights(x: Value) -> bool:
         for user in value.users:
             if not isinstance(user, Node) or len(reached) > _LONGEST_DECODE:
                 continue
-            if user.op in (p.matmul, p.conv) and user.operands[1] is value:
+            if user.op in _WEIGHTED and user.operands[1] is value:
                 return True
             if user.op in (*MOVEMENT, p.elementwise, p.concat, p.pad) and is_known(user.result):
                 reached.append(user.result)

@@ -34,7 +34,7 @@ from .rewrite import Rule, node_rule, rule
 GROWTH_BYTES = 1 << 22
 # Bounds the time that one product of constants takes.
 _MOST_WORK = 1 << 32
-_PRODUCTS = (p.matmul, p.conv, composites.pool, composites.attention)
+_PRODUCTS = (p.matmul, p.conv, composites.pool, composites.attention, composites.grouped_matmul)
 
 
 def _is_view(node: Node) -> bool:

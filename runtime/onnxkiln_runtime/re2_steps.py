@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -75,4 +75,7 @@ def re2_tokenize(
     return [token_rows(x, map(tokens, x.flat), shortest, mark, fill)]
 
 
-STEPS = {"re2_match": re2_match, "re2_tokenize": re2_tokenize}
+STEPS: dict[str, Callable[..., list[Array]]] = {
+    "re2_match": re2_match,
+    "re2_tokenize": re2_tokenize,
+}

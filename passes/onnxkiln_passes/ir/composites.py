@@ -15,7 +15,7 @@ from .op import Composite
 from .ops import constant, mean, squeeze, swap_last
 from .primitives import Axes, Pads
 from .scalars import Arithmetic
-from .sizes import Shape
+from .sizes import Shape, Size
 
 _A = TypeVar("_A", bound=Arithmetic)
 
@@ -75,6 +75,15 @@ def pool(
         x = p.window(x, axis=axis, size=size, stride=stride, dilation=dilation)
     taps = tuple(range(rank, x.rank))
     return squeeze(p.reduce(x, combine=combine, axes=taps), taps)
+
+
+@Composite
+def grouped_matmul(a: Value, b: Value, choices: Value, *, groups: Size) -> Value:
+    """Each row of [M, K] times the one that it chooses of `groups` matrices, [K, groups * N]."""
+    (rows, depth), columns = a.shape, b.shape[1] // groups
+    chosen = p.gather(p.reshape(b, shape=(depth, groups, columns)), choices, axis=1)
+    product = p.matmul(p.reshape(a, shape=(rows, 1, depth)), p.transpose(chosen, perm=(1, 0, 2)))
+    return p.reshape(product, shape=(rows, columns))
 
 
 def attention_score(dot: _A, bias: _A, keep: _A, fill: _A, scale: float, softcap: float) -> _A:

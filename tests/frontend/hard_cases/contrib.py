@@ -149,7 +149,3 @@ CASES = (
     contrib_matmul_bnb4,
     contrib_mixture_of_experts,
 )
-PENDING = (
-    contrib_matmul_bnb4,
-    contrib_mixture_of_experts,
-)

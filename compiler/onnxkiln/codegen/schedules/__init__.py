@@ -12,6 +12,7 @@ from .depthwise import depthwise
 from .expand_depthwise import expand_depthwise
 from .gated import gated
 from .gemm import conv, matmul
+from .grouped import grouped
 from .irregular import irregular
 from .loops import loops
 from .trees import trees
@@ -24,6 +25,7 @@ SCHEDULES: tuple[Callable[[Plan], bool], ...] = (
     attention,
     expand_depthwise,
     gated,
+    grouped,
     matmul,
     depthwise,
     winograd,

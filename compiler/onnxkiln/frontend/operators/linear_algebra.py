@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from onnxkiln_passes.ir import control, ops, sizes
+from onnxkiln_passes.ir import composites, control, ops, sizes
 from onnxkiln_passes.ir.dtypes import I16, I32
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
@@ -42,6 +42,16 @@ def gemm(
     product = ops.matmul(ops.swap_last(a) if trans_a else a, ops.swap_last(b) if trans_b else b)
     product = _scaled(product, alpha)
     return product if c is None or beta == 0 else product + _scaled(c, beta)
+
+
+def grouped_product(a: Value, b: Value, choices: Value, groups: Size, bias: Value | None) -> Value:
+    """As `composites.grouped_matmul`, in float32 at least, with a row of `bias` for each group."""
+    b = ops.reshape(ops.widen(b), (a.shape[1], b.shape[1] // groups * groups))
+    product = composites.grouped_matmul(ops.widen(a), b, choices, groups=groups)
+    if bias is None:
+        return product
+    bias = ops.require_shape(bias, (groups, product.shape[1]), "a size of the bias")
+    return product + ops.widen(ops.gather(bias, choices))
 
 
 class _Labelled(NamedTuple):

@@ -2,16 +2,69 @@
 
 from __future__ import annotations
 
-from onnxkiln_passes.ir import ops, sizes
-from onnxkiln_passes.ir.dtypes import F32, I64, U8
+import math
+from collections.abc import Sequence
+
+from onnxkiln_passes.constants import computed, is_known
+from onnxkiln_passes.ir import control, ops, sizes
+from onnxkiln_passes.ir.dtypes import F32, I32, I64, U8
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
+from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...narrow_types import decode
 from ...registry import converts
 from ..packing import bit_fields
 from ..quantization import repeat_blocks
 from . import DOMAIN, plus
+
+_FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+_NF4 = (
+    *(-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+)
+_BNB4_LEVELS = ((*_FP4, *(-level for level in _FP4)), _NF4)
+
+
+def precomputed(x: Value) -> Value:
+    """Computed now if it can be, because kernels decode only weights that lie row by row."""
+    return ops.constant(computed(x), x.dtype) if is_known(x) else x
+
+
+def dequantized(
+    packed: Value,
+    scales: Value,
+    zeros: Value | None,
+    shape: Shape,
+    bits: int,
+    block_size: int,
+    groups: Value | None = None,
+) -> Value:
+    """A matrix of float32 from rows of whole blocks. With no `block_size`, a row is one block."""
+    n, k = shape
+    blocks = sizes.ceil_divide(k, block_size) if block_size else 1
+
+    def per_weight(per_block: Value) -> Value:
+        if per_block.rank == 0:
+            return per_block.astype(F32)
+        per_block = ops.reshape(per_block, (n, blocks)).astype(F32)
+        if groups is not None:
+            return ops.gather(per_block, ops.narrow(groups, 0, 0, k), axis=1)
+        return repeat_blocks(per_block, 1, block_size, k) if block_size else per_block
+
+    def unpacked(rows: Value, held: Size, count: Size) -> Value:
+        rows = ops.reshape(rows, (n, sizes.ceil_divide(held * bits, 8)))
+        return ops.narrow(bit_fields(rows, bits), 1, 0, count)
+
+    if zeros is not None and zeros.dtype is U8:
+        zeros = unpacked(zeros, blocks, blocks)
+    centre = 2 ** (bits - 1) if zeros is None else per_weight(zeros)
+    levels = unpacked(packed, blocks * block_size or k, k)
+    return (levels.astype(F32) - centre) * per_weight(scales)
+
+
+def _product(a: Value, weights: Value) -> Value:
+    return ops.demote(ops.matmul(ops.widen(a), weights), a.dtype)
 
 
 @converts("MatMulNBits", domain=DOMAIN)
@@ -35,23 +88,51 @@ def matmul_n_bits(
     require(not weight_prepacked, "weights that are prepacked for CUDA are not supported")
     if packed.count == 0:
         return plus(ops.full((*a.shape[:-1], n), 0, a.dtype), bias)
-    blocks = sizes.ceil_divide(k, block_size)
+    require(block_size > 0, "block_size must be positive")
+    weights = dequantized(packed, scales, zeros, (n, k), bits, block_size, groups)
+    return plus(_product(a, ops.swap_last(weights)), bias)
 
-    def per_weight(per_block: Value) -> Value:
-        per_block = ops.reshape(per_block, (n, blocks)).astype(F32)
-        if groups is None:
-            return repeat_blocks(per_block, 1, block_size, k)
-        return ops.gather(per_block, ops.narrow(groups, 0, 0, k), axis=1)
 
-    def unpacked(rows: Value, count: sizes.Size) -> Value:
-        return ops.narrow(bit_fields(ops.reshape(rows, (n, rows.count // n)), bits), 1, 0, count)
+@converts("MatMulBnb4", domain=DOMAIN)
+def matmul_bnb4(
+    a: Value,
+    packed: Value,
+    scales: Value,
+    *,
+    k: int,
+    n: int,
+    block_size: int,
+    quant_type: int,
+    trans_b: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    """Blocks run on from row to row, and a byte's first code is its upper half."""
+    require(quant_type in (0, 1), "quant_type is 0 for FP4 or 1 for NF4")
+    require(min(block_size, k, n) > 0, "block_size, K and N must be positive")
 
-    packed = ops.reshape(packed, (n, blocks * block_size * bits // 8))
-    if zeros is not None and zeros.dtype is U8:
-        zeros = unpacked(ops.reshape(zeros, (n, sizes.ceil_divide(blocks * bits, 8))), blocks)
-    centre = 2 ** (bits - 1) if zeros is None else per_weight(zeros)
-    weights = (unpacked(packed, k).astype(F32) - centre) * per_weight(scales)
-    return plus(ops.demote(ops.matmul(ops.widen(a), ops.swap_last(weights)), a.dtype), bias)
+    def first(x: Value, count: int) -> Value:
+        control.check(sizes.less_equal(count, x.count), "{0} elements must be {1}", x.count, count)
+        return ops.narrow(ops.reshape(x, [x.count]), 0, 0, count)
+
+    count, rows = -(-n * k // 2), 1 if k % 2 else n
+    pairs = ops.reshape(first(packed, count), (rows, count // rows, 1))
+    codes = (precomputed(pairs) >> ops.constant([4, 0], U8)) & 15
+    codes = ops.reshape(first(codes, n * k) if k % 2 else codes, (n, k))
+    run = math.gcd(k, block_size)
+    scales = first(scales, -(-n * k // block_size))
+    scales = ops.reshape(repeat_blocks(scales, 0, block_size // run, n * k // run), (n, k // run))
+    weights = _level(codes.astype(I32), _BNB4_LEVELS[quant_type])
+    weights *= repeat_blocks(precomputed(scales).astype(F32), 1, run, k)
+    return _product(a, ops.swap_last(weights) if trans_b else weights)
+
+
+def _level(codes: Value, levels: Sequence[float]) -> Value:
+    """`levels[codes]` by selects, which vectorise where a gather would not."""
+    options = [ops.constant(level, F32) for level in levels]
+    for bit in range(len(levels).bit_length() - 1):
+        is_clear = ops.equal(codes & 1 << bit, 0)
+        options = [ops.where(is_clear, *pair) for pair in zip(options[::2], options[1::2])]
+    return options[0]
 
 
 @converts("GatherBlockQuantized", domain=DOMAIN)
