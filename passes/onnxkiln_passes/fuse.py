@@ -245,7 +245,9 @@ def extract(nodes: Sequence[Node]) -> tuple[Block, list[Value]]:
     copies = dict(zip(operands, region.params))
     for node in nodes:
         arguments = [copies.get(x, x) for x in node.operands]
-        region.nodes.append(Node(node.op, arguments, node.attrs, [node.result.type]))
+        region.nodes.append(
+            Node(node.op, arguments, node.attrs, [node.result.type], (), node.origins)
+        )
         copies[node.result] = region.nodes[-1].result
     region.use([region.nodes[-1].result])
     return region, operands

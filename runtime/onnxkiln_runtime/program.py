@@ -16,6 +16,7 @@ from .artifact import HUGE_PAGE, PAGE, Artifact
 from .element_types import native_type
 from .errors import Fail, InvalidArgument, InvalidArtifact, OnnxKilnError, RuntimeException
 from .host_steps import HostSteps, describe, find_functions
+from .index_errors import bad_index_in
 from .manifest import Port
 from .native import Context, ContextHead, Library, Pool, Signature, address_of, view
 from .options import SessionOptions, global_thread_counts
@@ -155,10 +156,10 @@ class Program:
             error = InvalidArgument(message.replace("{0}", str(first)).replace("{1}", str(second)))
             error.check = head.culprit, first, second
             return error
-        where = describe(self.manifest.steps[head.culprit])
+        step = self.manifest.steps[head.culprit]
         if head.failure == BAD_INDEX:
-            return InvalidArgument(f"An index is out of range in {where}")
-        return Fail(f"Integer division by zero in {where}")
+            return InvalidArgument(bad_index_in(step))
+        return Fail(f"Integer division by zero in {describe(step)}")
 
 
 def _check_machine(artifact: Artifact) -> None:

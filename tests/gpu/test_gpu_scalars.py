@@ -161,7 +161,7 @@ def test_a_fault_names_its_node_and_ends_only_that_run(load):
         [pick] y = Gather(x, i) [share] z = Div(x, d) }"""
     session, x = load(parse(graph)), np.arange(600, dtype="i4").reshape(2, 300)
     for rows, index in ((2, 2), (2, -3), (0, 0)):
-        with pytest.raises(InvalidArgument, match="out of range in node 'pick'"):
+        with pytest.raises(InvalidArgument, match=r"^Gather node 'pick': an index is out of range"):
             session.run(None, {"x": x[:rows], "i": [0, index], "d": 1})
     with pytest.raises(Fail, match="division by zero in node 'share'"):
         session.run(None, {"x": x, "i": [0], "d": 0})

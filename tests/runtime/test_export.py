@@ -71,7 +71,7 @@ def test_a_c_program_gets_results_and_errors(tmp_path, machine):
     assert (done.returncode, first, last) == (0, "2: 10 2", "2: 5 2")
     assert "Cannot read absent" in absent and "3" in clash and "{" not in clash
     assert "division by zero" in division and "div_0" in division
-    assert "out of range" in index and "gather_1" in index
+    assert index == "Gather node 'gather_1': index 9 is out of range [-3, 3)"
 
 
 def test_tvm_loads_the_same_library(dense_path, tmp_path):
@@ -101,7 +101,7 @@ def test_tvm_gets_the_errors_of_a_run(artifact, tmp_path):
     def run(feed):
         return np.from_dlpack(main(*map(tvm.runtime.tensor, feed.values()))).tolist()
 
-    with pytest.raises(RuntimeError, match="out of range in node 'the/add'"):
+    with pytest.raises(RuntimeError, match=r"node 'the/add'.* out of range"):
         run(stand_in.feed([-1]))
     with pytest.raises(RuntimeError, match=r"sizes 3 and -4 clash in \{node\}"):
         run(stand_in.feed([1], stand_in.CHECK, 3, -4))

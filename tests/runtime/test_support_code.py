@@ -126,7 +126,7 @@ def test_a_block_may_be_larger_than_a_chunk(artifact):
 @pytest.mark.parametrize(
     ("inputs", "kind", "message"),
     [
-        (feed([0] * 999 + [-1]), errors.InvalidArgument, r"out of range in node 'the/add' \(Add\)"),
+        (feed([0] * 999 + [-1]), errors.InvalidArgument, "^Add node 'the/add': an index is out"),
         (feed([-2] + [0] * 999), errors.Fail, "division by zero in node 'the/add'"),
         (feed([], CHECK, 3, -4), errors.InvalidArgument, "^sizes 3 and -4 clash in {node}$"),
         (feed([], ALLOCATE, -1), errors.RuntimeException, "overflows"),

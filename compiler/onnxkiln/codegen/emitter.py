@@ -46,6 +46,8 @@ class Emitter:
     def __init__(self, function: tir.FunctionBuilder, target: Target, record: Tir = None) -> None:
         """A kernel that fails says why in its `record`."""
         self.function, self.target, self.record = function, target, record
+        # For each `Lookup.site`, what reports a bad index and the size of its axis.
+        self.index_reports: Sequence[Callable[[Tir, Tir], None]] = ()
         self.arrays: dict[Buffer, Tir] = {}
         self._known: dict[Term, Tir] = {}
         self._scope: list[Term] = []  # What `_known` holds, oldest first.
@@ -273,10 +275,11 @@ class Emitter:
 
     def _fail_if(self, condition: Tir, status: int) -> None:
         with self.function.if_(self._in_any_lane(condition)):
-            self.function.emit(
-                tirx.BufferStore(self.record, tir.integer(status), [tir.integer(-3)])
-            )
-            self.function.fail()
+            self._fail(status)
+
+    def _fail(self, status: int) -> None:
+        self.function.emit(tirx.BufferStore(self.record, tir.integer(status), [tir.integer(-3)]))
+        self.function.fail()
 
     def _in_any_lane(self, condition: Tir) -> Tir:
         if tir.lanes_of(condition) == 1:
@@ -356,8 +359,8 @@ class Emitter:
                 return self._quotient(dividend, divisor)
             case Extreme(is_max, first, second):
                 return (tirx.Max if is_max else tirx.Min)(*self._together(first, second))
-            case Lookup(position, extent):
-                return self._lookup(position, extent)
+            case Lookup(position, extent, site):
+                return self._lookup(position, extent, site)
         raise AssertionError(f"{term} has no value here")
 
     def _apply(self, term: Apply) -> Tir:
@@ -406,17 +409,22 @@ class Emitter:
         flip = self.function.bind(tirx.RShift(a, sign))  # floor(a / b) is ~(~a / b) below zero.
         return tirx.BitwiseXor(divide(tirx.BitwiseXor(a, flip)), flip)
 
-    def _lookup(self, position: Expr, extent: Size) -> Tir:
+    def _lookup(self, position: Expr, extent: Size, site: int | None) -> Tir:
         self.lower(position)
-        index, limit, zero = self._together(position.astype(I64), extent, 0)
+        given, limit, zero = self._together(position.astype(I64), extent, 0)
+        index, lanes = given, tir.lanes_of(given)
         if position.dtype.kind == "int":
             index = self.function.bind(
-                tirx.Select(tirx.LT(index, zero), tirx.Add(index, limit), index)
+                tirx.Select(tirx.LT(given, zero), tirx.Add(given, limit), given)
             )
-        unsigned = tir.typed("uint64", tir.lanes_of(index))
-        self._fail_if(
-            tirx.GE(*(tirx.Cast(unsigned, x) for x in (index, limit))), INDEX_OUT_OF_RANGE
-        )
+        bad = tirx.GE(*(tirx.Cast(tir.typed("uint64", lanes), x) for x in (index, limit)))
+        with self.function.if_(self._in_any_lane(bad)), self.scope():
+            if site is not None:
+                if lanes > 1:
+                    only_bad = tirx.Select(bad, given, tir.splat(tir.integer(I64.limits[0]), lanes))
+                    given = tir.intrinsic("int64", "llvm.vector.reduce.smax", only_bad)
+                self.index_reports[site](given, self.lower(extent))
+            self._fail(INDEX_OUT_OF_RANGE)
         return index
 
     def _position(self, address: Size) -> Tir:

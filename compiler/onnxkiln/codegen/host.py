@@ -183,6 +183,7 @@ class Host:
             *(self._weight(h, offset) for offset in launch.weights),
             h[node.result],
             *(h[symbol] for symbol in launch.symbols),
+            *(tir.integer(self.messages[text]) for text in launch.messages),
         ]
         _, record = h.record(entries, launch.record_length)
         numbers = map(tir.integer, (launch.step, launch.first_stage))

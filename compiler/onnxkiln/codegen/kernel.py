@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from onnxkiln_passes.fuse import POINTWISE, extract, is_anchor
-from onnxkiln_passes.ir import primitives, sizes
+from onnxkiln_passes.ir import irregular, primitives, sizes
 from onnxkiln_passes.ir.control import FUSED
 from onnxkiln_passes.ir.dtypes import I16, U8
 from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, const
@@ -17,6 +17,8 @@ from onnxkiln_passes.ir.term import substitution, walk
 from onnxkiln_passes.ir.text import print_function
 
 from .byte_sums import best_group
+
+_INDEXING = (primitives.gather, irregular.scatter)  # A scatter is a kernel of its own.
 
 
 def flat(buffer: Buffer, shape: Shape) -> Formula:
@@ -43,6 +45,9 @@ class Kernel:
         self.byte_group = self._byte_group()
         facts = flags if self.byte_group is None else (flags, self.byte_group)
         self.text = f"{facts}\n{print_function(Function(self.body))}"
+        # For each `Lookup.site`, the model's nodes. Like kernels differ in these.
+        self.sites = [node.origins for node in region.nodes if node.op in _INDEXING]
+        _number_sites(self.body)
 
     @property
     def result(self) -> Value:
@@ -108,6 +113,15 @@ class Kernel:
         """The store hook: the place and the value to store for an element of the last anchor."""
         index, value = self.follow(self.anchors[-1], index, value, self.result)
         return self.output[sizes.ravel(index, self.result.shape)], value
+
+
+def _number_sites(body: Block) -> None:
+    """Gathers that look up the same indices in axes of one size share a check."""
+    sites: dict[tuple[Value, sizes.Size], int] = {}
+    for site, node in enumerate(n for n in body.nodes if n.op is primitives.gather):
+        x, *indices = node.operands
+        checks = zip(indices, x.shape[node.attrs["axis"] :])
+        node.attrs = {**node.attrs, "sites": tuple(sites.setdefault(c, site) for c in checks)}
 
 
 def _as_series(x: Value) -> tuple[int, int] | None:

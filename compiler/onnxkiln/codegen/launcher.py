@@ -3,14 +3,15 @@
     int32 NAME(context, step, first_stage, record)
     int32 NAME_K(record, begin, end, scratch)
 
-The record is an int64 array: the addresses of `Plan.arguments`, the kernel's sizes, then room for
-what the launcher adds: the number of threads and the temporaries' addresses.
+The record is an int64 array: the addresses of `Plan.arguments`, the kernel's sizes, the number of
+each site's message for a bad index, then room for what the launcher adds: the number of threads,
+the context and the temporaries' addresses.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from tvm import tirx
 
@@ -26,10 +27,17 @@ from .tir import Tir
 
 ALIGNMENT = 64
 HEADER = 3  # Before a record stand why a stage failed, and its operations and bytes.
+_CONTEXT = "context"
 
 
 def record_length(plan: Plan) -> int:
-    return len(plan.arguments()) + len(plan.kernel.symbols) + 1 + len(plan.temporaries)
+    return len(_entries(plan))
+
+
+def _entries(plan: Plan) -> list[Buffer | Symbol | int | str]:
+    """What a record holds. An integer stands for the message of that site."""
+    given = [*plan.arguments(), *plan.kernel.symbols, *range(len(plan.kernel.sites))]
+    return [*given, *THREADS.free, _CONTEXT, *plan.temporaries]
 
 
 @lru_cache(maxsize=1024)
@@ -50,10 +58,6 @@ def functions(name: str, plan: Plan) -> list[Tir]:
     return [_launcher(name, plan), *stages]
 
 
-def _symbols(plan: Plan) -> list[Symbol]:
-    return [*plan.kernel.symbols, *THREADS.free]
-
-
 def _offsets(buffers: Sequence[Buffer]) -> list[Size]:
     offsets: list[Size] = [0]
     for buffer in buffers:
@@ -69,18 +73,19 @@ def _launcher(name: str, plan: Plan) -> Tir:
     def put(position: int, value: Tir) -> None:
         e.function.emit(tirx.BufferStore(record, value, [tir.integer(position)]))
 
-    start, symbols = len(plan.arguments()), _symbols(plan)
-    put(start + len(symbols) - 1, tir.call("int64", "kiln_threads", context))
-    for position, symbol in enumerate(symbols, start):
-        e.define(symbol, e.function.bind(tirx.BufferLoad(record, [tir.integer(position)])))
+    positions, (threads,) = {entry: k for k, entry in enumerate(_entries(plan))}, THREADS.free
+    put(positions[threads], tir.call("int64", "kiln_threads", context))
+    put(positions[_CONTEXT], context)
+    for symbol in (*plan.kernel.symbols, threads):
+        e.define(symbol, e.function.bind(tirx.BufferLoad(record, [tir.integer(positions[symbol])])))
 
     def launch() -> None:
         held = [
             e.function.allocate("kiln_alloc", context, e.lower(checked_bytes(b)))
             for b in plan.temporaries
         ]
-        for position, memory in enumerate(held, start + len(symbols)):
-            put(position, memory)
+        for buffer, memory in zip(plan.temporaries, held):
+            put(positions[buffer], memory)
         for k, stage in enumerate(plan.stages):
             last = stage is plan.stages[-1]
             put(-2, e.lower(stage.flops))
@@ -101,11 +106,12 @@ def _stage(name: str, plan: Plan, stage: Stage) -> Tir:
     address, begin, end, scratch = code.parameters
     record = code.array_at(address, "int64")
     e = Emitter(code, plan.target, record)
-    entries: list[Buffer | Symbol] = [*plan.arguments(), *_symbols(plan), *plan.temporaries]
-    values = {
-        entry: e.function.bind(tirx.BufferLoad(record, [tir.integer(position)]))
-        for position, entry in enumerate(entries)
-    }
+    words = {x: tirx.BufferLoad(record, [tir.integer(k)]) for k, x in enumerate(_entries(plan))}
+    e.index_reports = [
+        partial(code.call, "kiln_fail", words[_CONTEXT], words[site])
+        for site in range(len(plan.kernel.sites))
+    ]
+    values = {x: code.bind(word) for x, word in words.items() if isinstance(x, Buffer | Symbol)}
     for entry, value in (values | {a: values[b] for a, b in plan.aliases.items()}).items():
         if isinstance(entry, Buffer):
             e.attach(entry, value)

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from onnxkiln_passes.ir import sizes
-from onnxkiln_passes.ir.graph import Node, Value
+from onnxkiln_passes.ir.errors import INDEX_OUT_OF_RANGE
+from onnxkiln_passes.ir.graph import Node, Origin, Value
 from onnxkiln_passes.ir.sizes import Size, Symbol
 from onnxkiln_passes.plan_memory import MemoryPlan, uses
+from onnxkiln_runtime.index_errors import indexing_nodes
 from onnxkiln_runtime.manifest import Step
 
 from . import launcher, tir
@@ -55,7 +57,13 @@ class Launch:
     operands: Sequence[Value]
     weights: Sequence[int]
     symbols: Sequence[Symbol]
+    messages: Sequence[str]  # For each of the kernel's sites.
     record_length: int
+
+
+def _index_message(origins: Sequence[Origin]) -> str:
+    where = indexing_nodes(origins).replace("{", "(").replace("}", ")")
+    return f"{where}: {INDEX_OUT_OF_RANGE}" if where else INDEX_OUT_OF_RANGE
 
 
 class Steps:
@@ -96,6 +104,7 @@ class Steps:
             [arguments[x] for x in plan.inputs()],
             [self.weights.packed(plan, buffer, arguments) for buffer in plan.packed],
             kernel.outer_symbols,
+            list(map(_index_message, kernel.sites)),
             launcher.record_length(plan),
         )
 

@@ -136,7 +136,7 @@ static void give_context(MODEL *m, context *c) {
 
 static int explain(const context *c) {
     long long first = c->first_detail, second = c->second_detail;
-    if (c->failure == FAILED_INDEX) return fail("An index is out of range in %s", steps[c->culprit]);
+    if (c->failure == FAILED_INDEX) return fail("%s: an index is out of range", steps[c->culprit]);
     if (c->failure == FAILED_DIVISION) return fail("Integer division by zero in %s", steps[c->culprit]);
     if (c->failure != FAILED_CHECK) return fail("Cannot allocate %lld bytes for a tensor", first);
     char *end = error;

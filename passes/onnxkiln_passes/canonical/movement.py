@@ -6,6 +6,7 @@ import numpy as np
 
 from ..ir import control, ops, sizes
 from ..ir import primitives as p
+from ..ir.errors import INDEX_OUT_OF_RANGE
 from ..ir.graph import Node, Value
 from ..ir.primitives import Axes, Pads, put, take
 from ..ir.sizes import Shape, Size
@@ -171,11 +172,12 @@ def gather_of_range_is_slice(x: Value, *indices: Value, axis: int) -> Value | No
         return None
     (first, step), count, size = found, indices[0].count, x.shape[axis]
     start = first + size * sizes.less(first, 0)
-    ends = dict.fromkeys((start, start + step * (count - 1)))
-    fits = sizes.all_of(c for end in ends for c in (sizes.less(-1, end), sizes.less(end, size)))
+    # They have one sign, so the one that is furthest from zero decides.
+    furthest = step * (count - 1) if isinstance(first, int) and (first < 0) == (step < 0) else 0
+    fits = sizes.all_of([sizes.less(-1, start + furthest), sizes.less(start + furthest, size)])
     if fits == 0:
         return None
-    control.check(fits, "index {0} is out of range for a size of {1}", first, size)
+    control.check(fits, INDEX_OUT_OF_RANGE, first + furthest, size)
     shape = (*x.shape[:axis], *indices[0].shape, *x.shape[axis + 1 :])
     return reshaped(ops.narrow(x, axis, start, count, step), shape)
 

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from . import scalars, sizes
 from .dtypes import Array, DType
-from .errors import require
+from .errors import INDEX_OUT_OF_RANGE, IRError
 from .expr import Apply, Buffer, Const, Formula, Index, Load, Lookup, Reduce, When, grid, within
 from .scalars import NotConstantError
 from .sizes import Counter, Extreme, Poly, Quotient, Shape, Size
@@ -200,7 +200,7 @@ def wrap(positions: Array, extent: int, live: Array | bool = True) -> Array:
     if positions.dtype == object:
         raise NotConstantError
     positions = positions.astype(np.int64)
-    require(
-        not np.any(live & ((positions < -extent) | (positions >= extent))), "index out of range"
-    )
+    if np.any(bad := live & ((positions < -extent) | (positions >= extent))):
+        first = np.broadcast_to(positions, bad.shape)[bad][0]
+        raise IRError(INDEX_OUT_OF_RANGE.format(first, extent))
     return np.where(positions < 0, positions + extent, positions)

@@ -113,9 +113,10 @@ class Reduce(Expr):
 class Lookup(Atom):
     """An index read from data. A negative one counts from the end; out of range is an error."""
 
-    __match_args__ = ("position", "extent")
+    __match_args__ = ("position", "extent", "site")
     position: Expr
     extent: Size
+    site: int | None  # Which of its kernel's indexing nodes that error blames.
 
     def derive(self) -> None:
         self.low, self.high = 0, max(0, sizes.interval(self.extent)[1] - 1)
@@ -187,13 +188,13 @@ def within(index: Sequence[Size], shape: Sequence[Size]) -> Shape:
     return tuple(m for i, size in zip(index, shape, strict=True) for m in (i, size - 1 - i))
 
 
-def lookup(position: Expr, extent: Size) -> Size:
+def lookup(position: Expr, extent: Size, site: int | None = None) -> Size:
     if isinstance(position, Index | Const):
         size = position.size if isinstance(position, Index) else int(position.array)
         for index in (size, size + extent):
             if all(sizes.at_most(0, margin) for margin in within([index], [extent])):
                 return index
-    return Lookup(position, extent).size
+    return Lookup(position, extent, site).size
 
 
 def reduce(combine: str, extents: Sequence[Size], around: Shape, body: Element) -> Expr:

@@ -137,15 +137,19 @@ def concat(*parts: Formula, axis: int) -> Formula:
 
 
 @Primitive
-def gather(x: Formula, *indices: Formula, axis: int) -> Formula:
-    """NumPy's `x[:, ..., i, j, ...]`, with one tensor of indices for each axis from `axis` on."""
+def gather(x: Formula, *indices: Formula, axis: int, sites: Sequence[int] = ()) -> Formula:
+    """NumPy's `x[:, ..., i, j, ...]`, with one tensor of indices for each axis from `axis` on.
+
+    Only the code generator gives `sites`, which has the `Lookup.site` of each.
+    """
     require(all(i.dtype.is_integer for i in indices), "indices are integers")
     require(axis + len(indices) <= x.rank, f"too many indices for {x.rank} axes")
     picks = common_shape(*(i.shape for i in indices))
     end = axis + len(picks)
 
     def element(i: Shape) -> Expr:
-        found = [expr.lookup(index[i[axis:end]], n) for index, n in zip(indices, x.shape[axis:])]
+        positions = [index[i[axis:end]] for index in indices]
+        found = map(expr.lookup, positions, x.shape[axis:], sites or [None] * len(indices))
         # Not `x[...]`, which would drop the check of an index into an axis of size one.
         return x.element((*i[:axis], *found, *i[end:]))
 

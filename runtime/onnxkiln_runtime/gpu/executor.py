@@ -14,6 +14,7 @@ import numpy as np
 from ..artifact import Artifact
 from ..errors import Fail, InvalidArgument, InvalidArtifact, RuntimeException, Unsupported
 from ..host_steps import describe
+from ..index_errors import bad_index_in
 from .commands import Command, Entry, Fault
 from .device import Batch, Device, Launch, Region, Settings, padded
 
@@ -23,7 +24,6 @@ MOST_ELEMENTS = 2**31 - 2**16  # Indices are 32-bit, and a tile may reach past t
 Places = dict[int, tuple[int, int]]  # The offset and bytes of each tensor in the arena.
 
 _FAULTS = {
-    Fault.BAD_INDEX: (InvalidArgument, "An index is out of range in {}"),
     Fault.DIVISION_BY_ZERO: (Fail, "Integer division by zero in {}"),
     Fault.OVERFLOW: (
         Unsupported,
@@ -79,6 +79,8 @@ class Executor:
             self.device.read(self._status, (status := np.empty(1, np.uint32)).view(np.uint8))
             if status[0]:
                 step, fault = divmod(int(~status[0]), 8)
+                if fault == Fault.BAD_INDEX:
+                    raise InvalidArgument(bad_index_in(self._steps[step]))
                 error, text = _FAULTS[Fault(fault)]
                 raise error(text.format(describe(self._steps[step])))
             self._unchecked = False

@@ -269,7 +269,7 @@ class DeviceEmitter(Emitter):
         quotient = tirx.Div(cast("uint32", tirx.BitwiseXor(a, flip)), b)
         return tirx.BitwiseXor(cast("int32", quotient), flip)
 
-    def _lookup(self, position: Expr, extent: Size) -> Tir:
+    def _lookup(self, position: Expr, extent: Size, site: int | None) -> Tir:
         index, least = position.astype(I64), -extent if position.dtype.kind == "int" else 0
         valid = (index >= const(least, I64)) & (index < const(extent, I64))
         self._fail_when(~valid, Fault.BAD_INDEX)

@@ -39,7 +39,7 @@ def _scatter(
     def body(e: Emitter, task: Size) -> None:
         lead = sizes.unravel(task, x.shape[:axis])
         with e.loops(picks) as pick:
-            found = [e.index(lookup(i[pick], n), None) for i, n in zip(indices, x.shape[axis:])]
+            found = [e.index(lookup(i[pick], n, site=0)) for i, n in zip(indices, x.shape[axis:])]
 
             def write(k: Size) -> None:
                 rest = sizes.unravel(k, trailing)
