@@ -22,11 +22,18 @@ _HOMES = {
 }
 
 
+def _from_home(name: str) -> Any:
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
 def __getattr__(name: str) -> Any:
     if name == "backend":
         return import_module(".backend", __name__)
+    if name in ("compile", "tune"):
+        with import_module(".compile_lock", __name__).held():
+            return _from_home(name)
     if name in _HOMES:
-        return getattr(import_module(_HOMES[name], __name__), name)
+        return _from_home(name)
     runtime = import_module("onnxkiln_runtime")
     if name == "__all__":
         return sorted({*runtime.__all__, *_HOMES})

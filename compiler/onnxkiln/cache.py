@@ -18,6 +18,7 @@ from onnxkiln_runtime.errors import Fail, InvalidArgument, InvalidArtifact, NoSu
 from onnxkiln_runtime.log import INFO, Log
 
 from .cache_directory import cache_directory
+from .cache_files import mark_used
 from .cache_key import cache_key
 
 DEFAULT_LIMIT_MB = 10_000
@@ -51,19 +52,21 @@ def _find(folder: Path, key: str | None) -> Artifact | None:
         artifact = Artifact(path := folder / f"{key}.kiln")
     except (NoSuchFile, InvalidArtifact):
         return None
-    with suppress(OSError):  # A read-only cache still serves.
-        os.utime(path)
+    mark_used(path)
     return artifact
 
 
 def _compile(model: Source, options: Mapping[str, Any], folder: Path, key: str | None) -> Artifact:
-    from .driver import compile
+    from . import compile_lock
 
     draft = folder / f"{os.urandom(16).hex()}{PARTIAL_SUFFIX}"
     try:
-        compile(model, draft, **options)
+        with compile_lock.held():
+            from .driver import compile
+
+            compile(model, draft, **options)
         prune()
-        artifact = Artifact(draft)  # Once mapped, it is safe from another process's pruning.
+        artifact = Artifact(draft)  # Once open, it is safe from another process's pruning.
         # The model may have changed meanwhile.
         if key and key == cache_key(model, options, folder):
             draft.replace(folder / f"{key}.kiln")
@@ -116,4 +119,4 @@ def _cached_files() -> Iterator[tuple[float, int, str]]:
             for name in filter(re.compile("[0-9a-f]{16}").search, names):
                 with suppress(FileNotFoundError):
                     status = os.stat(path := os.path.join(folder, name))
-                    yield status.st_mtime, status.st_size, path
+                    yield max(status.st_atime, status.st_mtime), status.st_size, path

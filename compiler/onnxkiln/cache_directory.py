@@ -1,13 +1,41 @@
 """Where compiled models and kernels are kept between runs."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
+
+from onnxkiln_runtime.errors import Fail
 
 
 def cache_directory() -> Path:
-    """`$ONNXKILN_CACHE`, or the user's cache folder. It may not exist yet."""
+    """`$ONNXKILN_CACHE`, which may not exist yet, or the user's cache folder."""
     if chosen := os.environ.get("ONNXKILN_CACHE"):
         return Path(chosen).expanduser()
+    return user_cache("onnxkiln", os.R_OK)
+
+
+def user_cache(name: str, access: int) -> Path:
+    """A folder in the user's cache, or among the temporary files for a user who has no home."""
     from platformdirs import user_cache_path
 
-    return user_cache_path("onnxkiln")
+    with suppress(OSError, RuntimeError):
+        if (folder := user_cache_path(name)).is_absolute():
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, access, effective_ids=True):
+                return folder
+    return _private_temporary_folder() / name
+
+
+def _private_temporary_folder() -> Path:
+    import tempfile
+
+    try:
+        folder = Path(tempfile.gettempdir(), f"onnxkiln-cache-{os.geteuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.lstat()
+    except OSError as error:
+        raise Fail(f"There is no folder for a cache: {error}. Set $HOME or $TMPDIR.") from error
+    # It will hold native code, under a name that anyone could have taken first.
+    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise Fail(f"Another user can write to {folder}. Remove it, or set $HOME or $TMPDIR.")
+    return folder

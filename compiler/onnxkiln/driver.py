@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import os
-import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +19,7 @@ from onnxkiln_runtime.artifact import write_artifact
 from onnxkiln_runtime.errors import Fail, InvalidArgument, InvalidGraph
 from onnxkiln_runtime.manifest import Manifest, Port
 
+from . import compile_lock
 from .cache import prune_now_and_then
 from .codegen.kernel import Kernel
 from .codegen.plan import Plan
@@ -35,12 +33,6 @@ from .options import CompileOptions
 from .tuning.matching import Matches, match
 
 Observer = Callable[[str, Function], None]
-
-_ONE_AT_A_TIME = threading.RLock()  # Sizes and formulas are interned in one table.
-# Formulas are read recursively. Fusion bounds their depth, whatever the model.
-_DEEPEST_CALL = 6000
-# Most of the IR lives to the end, so Python's usual collections take a seventh of the time.
-_OBJECTS_A_COLLECTION = 200_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +58,10 @@ def compile(
 ) -> Summary:
     """Compile a path, bytes or a ModelProto. `options` are the fields of `CompileOptions`."""
     start, path, chosen = time.perf_counter(), Path(output), CompileOptions(**options)
-    report = progress or (lambda *_: None)
+    report = compile_lock.released()(progress) if progress else lambda *_: None
     _check_destination(model, path)
-    generator = Generator(chosen)
     with compiling():
+        generator = Generator(chosen)
         imported, pass_seconds = generator.lower(model, report)
         variants: Variants = {}
         matches = None
@@ -134,17 +126,11 @@ class Generator:
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    with _ONE_AT_A_TIME:
-        limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
-        gc.set_threshold(thresholds[0] and _OBJECTS_A_COLLECTION)
-        sys.setrecursionlimit(max(limit, _DEEPEST_CALL))
+    with compile_lock.held():
         try:
             yield
         except OSError as error:
             raise Fail(f"Cannot write the compiler's temporary files: {error}") from error
-        finally:
-            sys.setrecursionlimit(limit)
-            gc.set_threshold(*thresholds)
 
 
 def lower(

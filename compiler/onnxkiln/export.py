@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from string import Template
 
-from onnxkiln_runtime import cpu
+from onnxkiln_runtime import checksum, cpu
 from onnxkiln_runtime.artifact import Artifact
 from onnxkiln_runtime.atomic_file import atomic_file
 from onnxkiln_runtime.element_types import numpy_type
@@ -71,6 +71,8 @@ def export(artifact_path: str | os.PathLike[str], folder: str | os.PathLike[str]
     for file_name, content in files.items():
         with atomic_file(Path(folder, file_name)) as file:
             file.write(content)
+            if artifact.watch:
+                artifact.watch.check()
     return [Path(folder, file_name) for file_name in files]
 
 
@@ -96,7 +98,7 @@ def _build(sources: dict[str, str], triple: str) -> bytes:
         shutil.copy(SUPPORT / "support.h", scratch)
         for file_name, text in sources.items():
             Path(scratch, file_name).write_text(text)
-        code = [Path(scratch, "model.c"), Path(scratch, "tvm.c")]
+        code = [Path(scratch, name) for name in ("model.c", "machine.c", "tvm.c")]
         return build_library(code, triple, Path(scratch, "exports.map"))
 
 
@@ -121,9 +123,13 @@ def _facts(artifact: Artifact) -> dict[str, object]:
         "messages": _c_strings(manifest.messages),
         "steps": _c_strings(map(describe, manifest.steps)),
         "features": _c_strings(map(cpu.linux_name, manifest.target["features"])),
+        "hwcaps": _c_strings(cpu.ARM_HWCAPS),
         "features_key": "flags" if manifest.target["triple"].startswith("x86") else "Features",
-        "code": _c_string(bytes(artifact.code)),
+        "code": _c_string(artifact.code),
         "weights_bytes": manifest.weights_size,
+        "weights_checksum": checksum.column_checksum(artifact.weights),
+        "columns": checksum.COLUMNS,
+        "rows": checksum.ROWS,
         "parallel": int(bool(manifest.options.get("parallel"))),
     }
 

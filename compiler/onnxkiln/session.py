@@ -46,12 +46,13 @@ class InferenceSession(onnxkiln_runtime.InferenceSession):
         try:
             super().set_providers(providers, provider_options)
         except UnknownRank as error:
+            from . import compile_lock
             from .frontend import declared_manifest
 
+            options = CompileOptions(**self._compile_options())
             try:
-                manifest = declared_manifest(
-                    self._source, CompileOptions(**self._compile_options())
-                )
+                with compile_lock.held():
+                    manifest = declared_manifest(self._source, options)
             except Unsupported:  # It does not even say what its outputs are.
                 raise error from None
             self._adopt(None, manifest, self._choose(providers, provider_options))

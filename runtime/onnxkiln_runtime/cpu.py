@@ -2,7 +2,10 @@
 
 import math
 import os
+from collections.abc import Iterator
 from functools import cache
+
+from .native import libc
 
 _ARM_VENDORS = {
     "0x41": "Arm",
@@ -14,6 +17,13 @@ _ARM_VENDORS = {
     "0xc0": "Ampere",
 }
 _X86_VENDORS = {"AuthenticAMD": "AMD", "GenuineIntel": "Intel"}
+
+_AT_HWCAP = 16
+ARM_HWCAPS = (  # In the order of their bits.
+    *("fp", "asimd", "evtstrm", "aes", "pmull", "sha1", "sha2", "crc32", "atomics", "fphp"),
+    *("asimdhp", "cpuid", "asimdrdm", "jscvt", "fcma", "lrcpc", "dcpop", "sha3", "sm3", "sm4"),
+    *("asimddp", "sha512", "sve", "asimdfhm"),
+)
 
 # Linux's names, where LLVM's are not simply the same without underscores.
 _LLVM_NAMES = {
@@ -52,8 +62,12 @@ def _description() -> dict[str, str]:
 
 @cache
 def features() -> frozenset[str]:
-    flags = _description().get("flags") or _description().get("Features", "")
-    return frozenset(_LLVM_NAMES.get(flag, flag.replace("_", "")) for flag in flags.split())
+    flags = _description().get("flags", "").split()
+    if os.uname().machine == "aarch64":  # An emulator may show its host's /proc/cpuinfo.
+        bits = libc.getauxval(_AT_HWCAP)
+        flags = [name for bit, name in enumerate(ARM_HWCAPS) if bits >> bit & 1]
+        flags += _description().get("Features", "").split()
+    return frozenset(_LLVM_NAMES.get(flag, flag.replace("_", "")) for flag in flags)
 
 
 def linux_name(feature: str) -> str:
@@ -77,17 +91,37 @@ def model_name() -> str:
 
 
 def usable_cores() -> int:
-    """The physical cores in this process's affinity mask, within its container's CPU quota."""
+    """The physical cores in this process's affinity mask, within its cgroups' CPU quotas."""
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({_read(siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
-    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
+    return min([cores, *cpu_quotas()])
+
+
+def cpu_quotas(groups: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> Iterator[int]:
+    """The cores allowed by each cgroup of this process, and by their ancestors.
+
+    In a container the root may itself be one of them, and then the folders below it are absent.
+    """
+    for line in _read(groups).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            mount, files = root, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = f"{root}/{controllers}", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        parts = path.rstrip("/").split("/")
+        for depth in range(len(parts)):
+            folder = mount + "/".join(parts[: depth + 1])
+            match " ".join(_read(f"{folder}/{name}") for name in files).split():
+                case [quota, period] if quota.isdigit():
+                    yield math.ceil(int(quota) / int(period))
 
 
 def _read(path: str) -> str:
     """Empty where the file is absent, as these are in many sandboxes."""
     try:
         with open(path, "rb", buffering=0) as file:
-            return file.read().decode()
+            return os.fsdecode(file.read())
     except OSError:
         return ""

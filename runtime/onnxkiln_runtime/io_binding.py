@@ -10,7 +10,7 @@ import numpy as np
 from .element_types import STRING, name_of, named, numpy_type
 from .errors import InvalidArgument, RuntimeException
 from .manifest import Manifest, Port
-from .native import address_of, view
+from .native import ProcessLocal, address_of, view
 from .ports import Array, is_plain, native_tensors, type_string
 from .values import OrtValue, is_on_device, moved
 
@@ -28,7 +28,7 @@ class _Plan(NamedTuple):
     offers_address: int
 
 
-class IOBinding:
+class IOBinding(ProcessLocal):
     def __init__(self, session: Any) -> None:
         self.manifest: Manifest = session.manifest
         self._inputs: dict[str, Any] = {}

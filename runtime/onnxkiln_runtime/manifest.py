@@ -62,7 +62,9 @@ class Manifest:
 
     def to_json(self) -> bytes:
         document = {"format_version": FORMAT_VERSION, **asdict(self)}
-        return json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
+        if pairs := self.metadata.get("custom_metadata_map"):
+            document["metadata"]["custom_metadata_map"] = {as_text(k): pairs[k] for k in pairs}
+        return json.dumps(document, sort_keys=True, separators=(",", ":"), default=as_text).encode()
 
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> Manifest:
@@ -78,6 +80,11 @@ class Manifest:
             if not isinstance(port.name, str) or port.rank not in range(MOST_AXES + 1):
                 raise ValueError(f"{port.name!r} needs a name and at most {MOST_AXES} axes")
         return manifest
+
+
+def as_text(text: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return text if isinstance(text, str) else text.decode(errors="replace")
 
 
 def _known(kind: Any, values: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int, c_int64, c_void_p, py_object
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
@@ -34,9 +34,15 @@ _new_function = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, py_object)(
 _numpy_api = ctypes.cast(
     capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(c_int64)
 )
-# Pythons built against an old glibc, as conda's and uv's are, have no os.memfd_create.
-_memfd_create = ctypes.CDLL(None, use_errno=True).memfd_create
+libc = ctypes.CDLL(None, use_errno=True)
 _Function = ctypes.CFUNCTYPE(c_int64, c_int64, c_int64)
+
+
+class ProcessLocal:
+    """An object that holds addresses, which a copy would outlive or take to another process."""
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(f"cannot pickle or copy {type(self).__name__!r} object")
 
 
 class NativeTensor(NamedTuple):
@@ -72,31 +78,39 @@ class _Memory:
 
 def memory_file() -> int:
     """The descriptor of a new file that is on no disk."""
-    descriptor: int = _memfd_create(b"onnxkiln", _MFD_CLOEXEC)
+    # Pythons built against an old glibc, as conda's and uv's are, have no os.memfd_create.
+    descriptor: int = libc.memfd_create(b"onnxkiln", _MFD_CLOEXEC)
     if descriptor < 0:
         raise Fail(f"Cannot make a file in memory: {os.strerror(ctypes.get_errno())}")
     return descriptor
 
 
-def _when_collected(owner: object, function: Callable[..., object], *arguments: object) -> None:
+def when_collected(owner: object, function: Callable[..., object], *arguments: object) -> None:
     # At exit a daemon thread may still be running, so all is left to the operating system.
     weakref.finalize(owner, function, *arguments).atexit = False
 
 
-class Library:
+def _unique_path(descriptor: int) -> str:
+    """A path to an open file that spells its inode's number in `/` and `./`.
+
+    dlopen knows a loaded library by its path, and a descriptor's number soon serves again.
+    """
+    spelling = f"{os.fstat(descriptor).st_ino:b}".replace("0", "/").replace("1", "./")
+    return f"/proc/self/fd/{spelling}{descriptor}"
+
+
+class Library(ProcessLocal):
     """A private copy of an artifact's code."""
 
-    def __init__(self, name: str, code: memoryview) -> None:
-        descriptor = memory_file()
+    def __init__(self, name: str, code: bytes) -> None:
         try:
-            with open(descriptor, "wb", closefd=False) as file:
+            with open(memory_file(), "wb") as file:
                 file.write(code)
-            self._handle = _ctypes.dlopen(f"/proc/self/fd/{descriptor}", os.RTLD_NOW)
+                file.flush()
+                self._handle = _ctypes.dlopen(_unique_path(file.fileno()), os.RTLD_NOW)
         except OSError as error:
-            os.close(descriptor)
             raise InvalidArtifact(f"Cannot load the code of {name}: {error}") from error
-        # The descriptor stays open: were its number reused, dlopen would return this library again.
-        _when_collected(self, _unload, self._handle, descriptor)
+        when_collected(self, _ctypes.dlclose, self._handle)
 
     def address(self, name: str) -> int:
         address: int = _ctypes.dlsym(self._handle, f"onnxkiln_{name}")
@@ -111,16 +125,11 @@ class Library:
         address = self.call(f"{kind}_open", *arguments)
         if not address:
             raise MemoryError
-        _when_collected(owner, self.call, f"{kind}_close", address)
+        when_collected(owner, self.call, f"{kind}_close", address)
         return address
 
 
-def _unload(handle: int, descriptor: int) -> None:
-    _ctypes.dlclose(handle)
-    os.close(descriptor)
-
-
-class Pool:
+class Pool(ProcessLocal):
     """Worker threads, started on first use. A pool can serve any library."""
 
     def __init__(self, library: Library, threads: int, spin_ns: int) -> None:
@@ -128,7 +137,7 @@ class Pool:
         self.address = library.open(self, "pool", threads, spin_ns)
 
 
-class Signature:
+class Signature(ProcessLocal):
     """A library's native inputs and outputs, in the form that its Python entry point reads."""
 
     def __init__(self, inputs: Sequence[NativeTensor], outputs: Sequence[NativeTensor]) -> None:
@@ -144,7 +153,7 @@ class _Method(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("function", c_void_p), ("flags", c_int), ("doc", c_char_p))
 
 
-class Context:
+class Context(ProcessLocal):
     """The state of one run at a time.
 
     `call(feed)` takes a dict by name or a list, of arrays in exactly the native form. It returns

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import mmap
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from . import cpu
-from .artifact import HUGE_PAGE, PAGE, Artifact
+from .artifact import Artifact
 from .element_types import native_type
 from .errors import Fail, InvalidArgument, InvalidArtifact, OnnxKilnError, RuntimeException
 from .host_steps import HostSteps, describe, find_functions
@@ -37,7 +35,7 @@ class Program:
     ) -> None:
         self.manifest = manifest = artifact.manifest
         _check_machine(artifact)
-        self._weights = _resident_weights(artifact)
+        self._weights, self._watch = np.frombuffer(artifact.weights, np.uint8), artifact.watch
         self._signature = Signature(
             [tensor for port in manifest.inputs for tensor in native_tensors(port)],
             [tensor for port in manifest.outputs for tensor in native_tensors(port)],
@@ -141,6 +139,8 @@ class Program:
         context.head.pool = self.pool.address
         context.head.branch_pool = self._branch_pool.address if self._branch_pool else 0
         context.head.keep_memory = self._keep_memory
+        if self._watch:
+            context.call = self._watch.around(context.call)
         return context
 
     def _failure(self, head: ContextHead) -> OnnxKilnError:
@@ -173,26 +173,6 @@ def _check_machine(artifact: Artifact) -> None:
     raise InvalidArtifact(
         f"{artifact.name} {problem}. Compile it here, or name this machine's CPU with --cpu."
     )
-
-
-def _resident_weights(artifact: Artifact) -> Array:
-    """The weights, page-aligned: mapped from their file, or copied if they came as bytes."""
-    weights = np.frombuffer(artifact.weights, np.uint8)
-    pages = artifact.content.obj
-    if weights.size and (address_of(weights) % PAGE or not isinstance(pages, mmap.mmap)):
-        pages = mmap.mmap(-1, weights.size, mmap.MAP_PRIVATE)
-        _prefer_huge_pages(pages)
-        pages.write(artifact.weights)
-        return np.frombuffer(pages, np.uint8)
-    if isinstance(pages, mmap.mmap):
-        _prefer_huge_pages(pages)
-    return weights
-
-
-def _prefer_huge_pages(pages: mmap.mmap) -> None:
-    if len(pages) >= 4 * HUGE_PAGE:
-        with suppress(OSError):  # The kernel may be built without them.
-            pages.madvise(mmap.MADV_HUGEPAGE)
 
 
 def _pool(library: Library, options: SessionOptions, kind: str) -> Pool:

@@ -15,6 +15,7 @@ from .errors import InvalidArgument, InvalidArtifact, OnnxKilnError, RuntimeExce
 from .io_binding import IOBinding
 from .log import INFO, VERBOSE, WARNING, Log
 from .manifest import Manifest
+from .native import ProcessLocal
 from .options import RunOptions, SessionOptions
 from .program import Program
 from .providers import Choice, Options, Providers, choose, provider_name
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 Feed = Mapping[str, Any]
 
 
-class InferenceSession:
+class InferenceSession(ProcessLocal):
     """A loaded artifact. Any number of threads may run it at once, as may a forked child."""
 
     def __init__(
@@ -115,6 +116,8 @@ class InferenceSession:
             )
         with atomic_file(path) as file:
             file.write(artifact.content)
+            if artifact.watch:
+                artifact.watch.check()
 
     def run(
         self,
@@ -222,6 +225,12 @@ class InferenceSession:
         """Frees code, threads and memory, once runs in progress have ended. Outputs stay valid."""
         self._program = None
         self.end_profiling()
+
+    def __copy__(self) -> Self:
+        """Another name for the same loaded code."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __enter__(self) -> Self:
         return self

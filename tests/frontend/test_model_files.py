@@ -5,9 +5,12 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+from onnxkiln import InferenceSession
 from onnxkiln.frontend import import_model
+from onnxkiln.frontend.files import TensorReader
 from onnxkiln.options import CompileOptions
 from onnxkiln_runtime import OnnxKilnError
+from onnxkiln_runtime.errors import InvalidGraph
 
 from .model_runs import assert_close, interpreted, normal, parse
 
@@ -171,3 +174,48 @@ def test_a_long_chain_meets_no_recursion_limit():
     nodes = " ".join(f"x{k + 1} = Neg(x{k})" for k in range(3001))
     model = parse(f"g (float[n] x0) => (x3001) {{ {nodes} }}")
     assert len(import_model(model).function.body.nodes) == 3001
+
+
+@pytest.mark.parametrize("length", [None, 0, "exact"])
+@pytest.mark.parametrize("name", ["int4", "uint2", "float4_e2m1fn", "float6_e2m3fn", "int8"])
+def test_packed_external_data_needs_no_length(tmp_path, name, length):
+    expected = (np.arange(15) % 4).astype(name).reshape(3, 5)
+    tensor = numpy_helper.from_array(expected, "w")
+    (tmp_path / "data").write_bytes(b"\xff" * 3 + tensor.raw_data + b"\xff" * 20)
+    length = len(tensor.raw_data) if length == "exact" else length
+    onnx.external_data_helper.set_external_data(tensor, "data", 3, length)
+    tensor.ClearField("raw_data")
+    actual = TensorReader(tmp_path / "model.onnx").dense(tensor)
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("Softmax<axis = 1.0>(x)", "'axis' must be INT, not FLOAT"),
+        ('Gemm<transB = "0">(x, x)', "'transB' must be INT, not STRING"),
+        ("Transpose<perm = 1>(x)", "'perm' must be INTS, not INT"),
+        ('com.microsoft.FusedMatMul<transB = "0">(x, x)', "'trans_b' must be of type int"),
+    ],
+)
+def test_attributes_have_their_types(node, message):
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["" : 19, "com.microsoft" : 1]>'
+        f"g (float[4, 4] x) => (float[4, 4] y) {{ y = {node} }}"
+    )
+    with pytest.raises(InvalidGraph, match=f"node 'y'.*{message}"):
+        import_model(model)
+
+
+def test_text_may_have_any_encoding():
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 19], producer_name: "ZZ", doc_string: "ZZ",
+         metadata_props: ["ZZ" : "ZZ", "a" : "b"]>
+        gZZ (float[nZZ] x, int64[k] iZZ) => (float[k] yZZ) <float[1] wZZ = {2}> {
+            [mZZ] tZZ = Mul(x, wZZ)
+            yZZ = Gather(tZZ, iZZ)
+        }""")
+    model.graph.doc_string = model.graph.input[0].type.tensor_type.shape.dim[0].denotation = "ZZ"
+    session = InferenceSession(model.SerializeToString().replace(b"ZZ", b"\xe9."))
+    assert session.get_modelmeta().custom_metadata_map == {"\ufffd.": "\ufffd.", "a": "b"}
+    assert session.run(["y\ufffd."], {"x": [1, 2], "i\ufffd.": [1]}) == [4]

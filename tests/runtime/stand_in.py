@@ -11,9 +11,11 @@ from onnxkiln.codegen.link import link
 from onnxkiln_runtime import InferenceSession, SessionOptions, cpu
 from onnxkiln_runtime.artifact import write_artifact
 from onnxkiln_runtime.manifest import Manifest, Port, Step
+from onnxkiln_runtime.mapping import MOST_COPIED_BYTES
 
 LAUNCH, ARENA, CHECK, ENDLESS, ALLOCATE, BRANCHES, HOST = range(7)
 WEIGHT = 100
+MAPPED_WORDS = MOST_COPIED_BYTES // 8 + 1
 MANIFEST = Manifest(
     inputs=[
         Port(name="x", dtype="int64", rank=1, shape=["n"], denotations=["DATA_BATCH"]),
@@ -32,9 +34,9 @@ def code(triple):
     return link([Path(__file__).with_suffix(".c")], triple)
 
 
-def write(path, weight=WEIGHT, **changes):
-    manifest = replace(MANIFEST, **changes)
-    write_artifact(path, manifest, code(manifest.target["triple"]), [np.array(weight, np.int64)])
+def write(path, weight=WEIGHT, words=1, **changes):
+    manifest = replace(MANIFEST, weights_size=8 * words, **changes)
+    write_artifact(path, manifest, code(manifest.target["triple"]), [np.full(words, weight)])
     return path
 
 

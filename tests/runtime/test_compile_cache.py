@@ -7,13 +7,14 @@ import sys
 import tempfile
 import time
 
+import numpy as np
 import onnx
 import pytest
 import stand_in
 from small_models import WEIGHTS, check_dense, dense, dense_input
 
 import onnxkiln
-from onnxkiln import cache_key, driver
+from onnxkiln import cache_key, compiler_digest, driver
 from onnxkiln.cache import prune
 from onnxkiln.cache_directory import cache_directory
 from onnxkiln_runtime import errors
@@ -64,11 +65,7 @@ assert not {"onnx", "tvm", "tvm_ffi", "onnxkiln_passes", "ml_dtypes"} & set(sys.
     assert python(code, dense_path).wait() == 0
 
 
-@pytest.mark.parametrize("digests_are_noted", [False, True])
-def test_a_changed_model_or_data_file_is_compiled_again(tmp_path, monkeypatch, digests_are_noted):
-    if digests_are_noted:
-        monkeypatch.setattr(cache_key, "ALWAYS_READ_BYTES", 0)
-        monkeypatch.setattr(cache_key, "SETTLED_SECONDS", 0)
+def test_a_changed_model_or_data_file_is_compiled_again(tmp_path):
     path, data = tmp_path / "m.onnx", tmp_path / "weights.bin"
     for scale in (1, 2):
         onnx.save(dense(scale * WEIGHTS), path)
@@ -80,6 +77,37 @@ def test_a_changed_model_or_data_file_is_compiled_again(tmp_path, monkeypatch, d
     check_dense(run(path), X, -WEIGHTS)
 
 
+def test_weights_edited_through_a_memory_map_are_compiled_again(tmp_path):
+    path, data = save_external(tmp_path / "m.onnx"), tmp_path / "weights.bin"
+    os.truncate(data, 5 << 20)
+    weights = np.memmap(data, np.float32, "r+", shape=WEIGHTS.shape)
+    for scale in (1, 2, 3):  # Only the first write to a page changes the time stamps.
+        weights[:] = scale * WEIGHTS
+        check_dense(run(path), X, scale * WEIGHTS)
+
+
+def test_the_compilers_digest_covers_contents_and_releases(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiler_digest, "_folders", lambda name: [str(tmp_path / name)])
+    digests = [compiler_digest.compiler_digest.__wrapped__()]
+    for name, content in [
+        ("onnxkiln_passes/fuse.py", "a"),
+        ("onnxkiln_passes/fuse.py", "b"),
+        ("onnxkiln/support/pool.c", "a"),
+        ("onnxkiln_runtime/artifact.py", "a"),
+        ("apache_tvm-9.dist-info/METADATA", ""),
+        ("onnxkiln/__pycache__/driver.pyc", "no matter"),
+    ]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+        os.utime(tmp_path / name, (0, 0))
+        digests.append(compiler_digest.compiler_digest.__wrapped__())
+    assert len(set(digests)) == 6 and digests[-1] == digests[-2]
+    monkeypatch.undo()
+    assert {"apache_tvm", "onnx", "ziglang"} < {
+        r.split("-")[0] for r in compiler_digest._releases()
+    }
+
+
 def test_the_key_covers_options_cpu_and_version(dense_path, compiles, monkeypatch):
     run(dense_path)
     run(dense_path, stand_in.options(intra_op_num_threads=1, logid="no matter"))
@@ -87,18 +115,41 @@ def test_the_key_covers_options_cpu_and_version(dense_path, compiles, monkeypatc
     run(dense_path, stand_in.options(graph_optimization_level=1))
     monkeypatch.setattr(cache_key.cpu, "model_name", lambda: "another")
     run(dense_path)
-    monkeypatch.setattr(cache_key, "_compiler_digest", lambda: "another")
+    monkeypatch.setattr(cache_key, "compiler_digest", lambda: "another")
     run(dense_path)
     assert len(compiles) == 4
 
 
-def test_a_damaged_entry_is_replaced(dense_path, compiles, cache):
+@pytest.mark.parametrize("damage", ["cut", "weights"])
+def test_a_damaged_entry_is_replaced(dense_path, compiles, cache, damage):
     run(dense_path)
     [entry] = cache.glob("artifacts/*.kiln")
-    entry.write_bytes(entry.read_bytes()[:1000])
+    content = entry.read_bytes()
+    zeroed = content.replace(WEIGHTS[0, 0].tobytes(), bytes(4))
+    entry.write_bytes(content[:1000] if damage == "cut" else zeroed)
     for _ in range(2):
         check_dense(run(dense_path), X)
     assert len(compiles) == 2
+
+
+def test_damaged_kernels_are_built_again(dense_path, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXKILN_CACHE", str(tmp_path))
+    onnxkiln.compile(dense_path, path := tmp_path / "m.kiln")
+    good, kernels = path.read_bytes(), sorted(tmp_path.glob("kernels/*.o"))
+    contents = [kernel.read_bytes() for kernel in kernels]
+    damaged = [contents[0][:1000], contents[0], contents[2].replace(b"\0", b"\1", 1)]
+    for kernel, content in zip(kernels, damaged + [b""] * len(kernels)):
+        kernel.write_bytes(content)
+    first, second = (onnxkiln.compile(dense_path, path) for _ in range(2))
+    assert (first.cached, second.cached, path.read_bytes()) == (0, second.kernels, good)
+
+
+def test_a_damaged_list_of_data_files_is_made_again(tmp_path, cache):
+    run(path := save_external(tmp_path / "m.onnx"))
+    [note] = cache.glob("artifacts/*.external")
+    note.write_bytes(note.read_bytes().replace(b"weights", b"weighty"))
+    for scale in (2, 3):
+        check_dense(run(save_external(path, scale * WEIGHTS)), X, scale * WEIGHTS)
 
 
 def test_pruning_removes_the_oldest_files_and_only_ours(tmp_path, monkeypatch):
@@ -201,6 +252,24 @@ def test_the_hugging_face_cache_layout(tmp_path):
             (snapshot / name).unlink(missing_ok=True)
             (snapshot / name).symlink_to(f"../../blobs/{len(name)}-{scale}")
         check_dense(run(snapshot / "m.onnx"), X, scale * WEIGHTS)
+
+
+@pytest.mark.parametrize("shared", [["m.onnx", "weights.bin"], ["weights.bin"], ["m.onnx"]])
+def test_hugging_faces_store_of_shared_blobs(tmp_path, shared):
+    blobs, snapshot = tmp_path / "models--a/blobs", tmp_path / "models--a/snapshots/1f/onnx"
+    snapshot.mkdir(parents=True)
+    blobs.mkdir()
+    save_external(blobs / "m.onnx")
+    for name in ("m.onnx", "weights.bin"):
+        (snapshot / name).symlink_to(f"../../../blobs/{name}")
+    for prefix, name in zip(("0a", "1b"), shared):
+        (tmp_path / "blobs" / prefix).mkdir(parents=True)
+        (blobs / name).symlink_to((blobs / name).rename(tmp_path / "blobs" / prefix / "hash"))
+    onnxkiln.compile(snapshot / "m.onnx", tmp_path / "m.kiln")
+    check_dense(run(tmp_path / "m.kiln"), X)
+    (data := (blobs / "weights.bin").resolve()).symlink_to(data.rename(tmp_path / "token"))
+    with pytest.raises(errors.InvalidGraph, match="outside"):
+        onnxkiln.compile(snapshot / "m.onnx", tmp_path / "m.kiln")
 
 
 def test_saving_never_replaces_the_model(dense_path):

@@ -118,6 +118,32 @@ def test_names_stay_text_and_missing_features_are_refused(tmp_path):
     assert "lacks the feature avx9000" in run_c("example.c", tmp_path, "odd").stderr
 
 
+@pytest.mark.parametrize("words", [1, stand_in.MAPPED_WORDS])
+def test_damaged_weights_are_refused(tmp_path, words):
+    weights = export(stand_in.write(tmp_path / "m.kiln", words=words), tmp_path)[2]
+    assert run_c("example.c", tmp_path, "m").returncode == 0
+    whole = weights.read_bytes()
+    for content, message in [(b"\1" + whole[1:], "is damaged"), (whole[:-1], "is cut short")]:
+        weights.write_bytes(content)
+        assert message in run_c("example.c", tmp_path, "m").stderr
+
+
+def test_models_keep_their_own_code_and_no_descriptor(tmp_path):
+    import tvm
+
+    def descriptors():
+        return len(os.listdir("/proc/self/fd"))
+
+    x, mains = tvm.runtime.tensor(np.float32([1, -2])), []
+    for op_type in ("Neg", "Relu"):
+        model = parse(f"unary (float[n] x) => (float[n] y) {{ y = {op_type}(x) }}")
+        library, before = exported(model, tmp_path, op_type)[0], descriptors()
+        mains.append(tvm.runtime.load_module(str(library))["main"])
+        mains[-1](x)
+        assert descriptors() == before
+    assert [np.from_dlpack(main(x)).tolist() for main in mains] == [[-1, 2], [1, 0]]
+
+
 def test_what_needs_python_is_refused(tmp_path):
     path = stand_in.write(tmp_path / "m.kiln", outputs=[Port(name="y", dtype="string", rank=1)])
     with pytest.raises(errors.Unsupported, match=r"'y' is a tensor\(string\)"):

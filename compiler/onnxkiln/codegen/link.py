@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from onnxkiln.cache_directory import user_cache
 from onnxkiln_runtime.errors import Fail
 
 SUPPORT = Path(__file__).with_name("support")
@@ -32,8 +33,10 @@ def build_library(sources: Sequence[Path], triple: str, exports: Path) -> bytes:
             *map(str, sources),
             *("-o", str(library), "-lm", "-lpthread", "-ldl"),
         ]
+        zig_cache = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or str(user_cache("zig", os.W_OK))
+        environment = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": zig_cache}
         try:
-            subprocess.run(command, check=True, capture_output=True, text=True)
+            subprocess.run(command, check=True, capture_output=True, text=True, env=environment)
         except OSError as error:
             raise Fail(f"Cannot run the linker {command[0]}: {error.strerror}") from error
         except subprocess.CalledProcessError as error:
@@ -42,9 +45,13 @@ def build_library(sources: Sequence[Path], triple: str, exports: Path) -> bytes:
 
 
 def c_compiler(triple: str) -> list[str]:
-    """`$CC` when building for this machine, and otherwise Zig."""
-    if os.environ.get("CC") and triple.startswith(platform.machine()):
-        return shlex.split(os.environ["CC"])
+    """`$ONNXKILN_CC` when building for this machine, and otherwise Zig."""
+    chosen = os.environ.get("ONNXKILN_CC", "").strip()
+    if chosen and triple.startswith(platform.machine()):
+        try:
+            return shlex.split(chosen)
+        except ValueError as error:
+            raise Fail(f"$ONNXKILN_CC is not a command: {error}") from error
     # Zig's compiler runtime takes seconds to build, and would replace glibc's memcpy and libm.
     target = f"{triple}.{OLDEST_GLIBC}"
     return [sys.executable, "-m", "ziglang", "cc", "-target", target, "-rtlib=none"]

@@ -2,38 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 
 import tvm
 import tvm_ffi
 
-import onnxkiln_passes
+from onnxkiln import compile_lock
 from onnxkiln.cache_directory import cache_directory
+from onnxkiln.cache_files import read_cached, write_cached
+from onnxkiln.compiler_digest import compiler_digest
 from onnxkiln_passes.ir.graph import Function
 from onnxkiln_passes.ir.text import print_function
 from onnxkiln_runtime import cpu
-from onnxkiln_runtime.atomic_file import atomic_file
-from onnxkiln_runtime.errors import OnnxKilnError
 from onnxkiln_runtime.native import memory_file
 
 from .target import Target
 from .tir import Tir
-
-
-@cache
-def _generator_digest() -> str:
-    """Covers the code that decides what a kernel's text compiles to."""
-    folders = (Path(__file__).parent, Path(onnxkiln_passes.__file__).parent / "ir")
-    paths = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
-    gpu = folders[0] / "gpu"  # Its kernels are kept by their source.
-    sources = [path.read_bytes() for path in paths if gpu not in path.parents]
-    return digest(tvm.__version__, *sources)
 
 
 def digest(*parts: object) -> str:
@@ -41,21 +28,11 @@ def digest(*parts: object) -> str:
 
 
 def cached_bytes(name: str) -> bytes | None:
-    path = cache_directory() / "kernels" / name
-    try:
-        content = path.read_bytes()
-        os.utime(path)
-    except OSError:
-        return None
-    return content
+    return read_cached(cache_directory() / "kernels" / name)
 
 
 def keep_bytes(name: str, content: bytes) -> None:
-    folder = cache_directory() / "kernels"
-    with contextlib.suppress(OSError, OnnxKilnError):  # A read-only cache only costs time.
-        folder.mkdir(parents=True, exist_ok=True)
-        with atomic_file(folder / name) as file:
-            file.write(content)
+    write_cached(cache_directory() / "kernels" / name, content)
 
 
 def build_module(functions: Sequence[Tir], target: Target, opt_level: int) -> Tir:
@@ -80,10 +57,11 @@ class ObjectFiles:
 
     def add(self, key: str, functions: Callable[[], Sequence[Tir]], opt_level: int = 2) -> bool:
         """Whether the cache already had the object. `key` must determine the functions."""
-        name = f"{digest(key, self.target, _generator_digest())}.o"
+        name = f"{digest(key, self.target, compiler_digest())}.o"
         path = self.folder / f"{len(self.jobs)}.o"
         if (content := cached_bytes(name)) is None:
             self.jobs.append(self.pool.submit(self._build, functions(), opt_level, name, path))
+            compile_lock.delay_forks_until(self.jobs[-1])
             return False
         path.write_bytes(content)
         self.jobs.append(self.pool.submit(lambda: path))

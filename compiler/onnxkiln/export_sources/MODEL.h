@@ -27,7 +27,8 @@ typedef struct {
 
 typedef struct MODEL MODEL;
 
-/* Gives NULL on failure. With `threads` 0, it uses every CPU that the process may. */
+/* Gives NULL on failure. With `threads` 0, it uses every CPU that the process may,
+ * within its cgroups' quotas. */
 MODEL *MODEL_open(const char *weights_path, int threads);
 
 /* Gives 0 on success, and then each output's data is the caller's to release.

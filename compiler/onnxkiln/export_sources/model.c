@@ -4,9 +4,9 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <sys/auxv.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -20,10 +20,12 @@ static const char *const steps[] = {$steps};
 static const char *const features[] = {$features}; /* As Linux names them, less underscores. */
 static const char code[] = $code;
 static const int64_t weights_bytes = $weights_bytes;
+static const uint32_t weights_checksum = $weights_checksum;
 static const bool parallel = $parallel;
 
+int64_t usable_cpus(void);
+
 struct MODEL {
-    int descriptor;
     void *library, *weights;
     pool *pool, *branch_pool;
     _Atomic(context *) idle[KEPT_CONTEXTS];
@@ -44,54 +46,96 @@ static int fail(const char *format, ...) {
     return 1;
 }
 
-static int check_cpu(void) {
+/* The features of this CPU, each between spaces. */
+static bool list_features(char *line, int size) {
     FILE *file = fopen("/proc/cpuinfo", "re");
-    char line[16384], word[64];
-    int status = 0;
-    while (file && fgets(line, sizeof line, file)) {
-        if (strncmp(line, "$features_key", strlen("$features_key"))) continue;
-        char *end = line;
-        for (char *c = line; *c; c++)
-            if (*c != '_') *end++ = *c == '\n' ? ' ' : *c;
-        *end = 0;
-        for (const char *const *feature = features; *feature; feature++) {
-            snprintf(word, sizeof word, " %s ", *feature);
-            if (!strstr(line, word)) status = fail("This CPU lacks the feature %s", *feature);
-        }
-        break;
-    }
+    bool found = false;
+    while (file && !found && fgets(line, size - 1024, file))
+        found = !strncmp(line, "$features_key", strlen("$features_key"));
     if (file) fclose(file);
-    return status;
+    char *end = line;
+    for (char *c = line; found && *c; c++)
+        if (*c != '_') *end++ = *c == '\n' ? ' ' : *c;
+    *end = 0;
+#ifdef __aarch64__ /* An emulator may show its host's /proc/cpuinfo. */
+    static const char *const hwcaps[] = {$hwcaps};
+    for (int bit = 0; hwcaps[bit]; bit++)
+        if (getauxval(AT_HWCAP) >> bit & 1) end += sprintf(end, " %s ", hwcaps[bit]);
+#endif
+    return *line;
 }
 
-static int map_weights(MODEL *m, const char *path) {
-    struct stat status;
-    int file = open(path, O_RDONLY | O_CLOEXEC);
-    if (file < 0) return fail("Cannot read %s: %s", path, strerror(errno));
-    bool fits = !fstat(file, &status) && status.st_size == weights_bytes;
-    void *pages = fits && weights_bytes ? mmap(0, weights_bytes, PROT_READ, MAP_SHARED, file, 0) : NULL;
-    close(file);
-    if (!fits) return fail("%s is cut short, or holds another model's weights", path);
-    if (pages == MAP_FAILED) return fail("Cannot map %s: %s", path, strerror(errno));
-    madvise(m->weights = pages, weights_bytes, MADV_HUGEPAGE);
+static int check_cpu(void) {
+    char line[16384], word[64];
+    if (!list_features(line, sizeof line)) return 0;
+    for (const char *const *feature = features; *feature; feature++) {
+        snprintf(word, sizeof word, " %s ", *feature);
+        if (!strstr(line, word)) return fail("This CPU lacks the feature %s", *feature);
+    }
     return 0;
 }
 
+static uint32_t add_to_crc(uint32_t crc, const void *data, int64_t bytes) {
+    crc = ~crc;
+    for (int64_t i = 0; i < bytes; i++) {
+        crc ^= ((const uint8_t *)data)[i];
+        for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320 : 0);
+    }
+    return ~crc;
+}
+
+/* One block of the column checksum, which docs/artifact-format.md defines. */
+enum { COLUMNS = $columns, ROW_BYTES = 8 * COLUMNS, BLOCK_BYTES = $rows * ROW_BYTES };
+static uint32_t add_block(uint32_t crc, const char *block, int64_t bytes) {
+    uint64_t sums[COLUMNS] = {0};
+    for (; bytes >= ROW_BYTES; block += ROW_BYTES, bytes -= ROW_BYTES)
+        for (int i = 0; i < COLUMNS; i++) sums[i] += ((const uint64_t *)block)[i];
+    return add_to_crc(add_to_crc(crc, sums, sizeof sums), block, bytes);
+}
+
+/* Into private memory, so that nothing which later happens to the file can reach a run. */
+static int read_weights(MODEL *m, const char *path) {
+    FILE *file = fopen(path, "rbe");
+    if (!file) return fail("Cannot read %s: %s", path, strerror(errno));
+    char *pages = mmap(0, weights_bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) return fclose(file), fail("No memory for the weights in %s", path);
+    madvise(m->weights = pages, weights_bytes, MADV_HUGEPAGE);
+    int64_t done = 0;
+    uint32_t checksum = 0;
+    for (int64_t got; (got = fread(pages + done, 1, smaller(BLOCK_BYTES, weights_bytes + 1 - done), file));
+         done += got)
+        checksum = add_block(checksum, pages + done, got);
+    fclose(file);
+    if (done != weights_bytes) return fail("%s is cut short, or holds another model's weights", path);
+    if (checksum != weights_checksum) return fail("%s is damaged, or holds another model's weights", path);
+    return 0;
+}
+
+/* dlopen knows a loaded library by its path, and a descriptor's number soon serves again.
+ * So the path also spells the inode's number, in "/" and "./". */
+static void *open_library(int descriptor) {
+    struct stat status;
+    char path[192], *end = path + sprintf(path, "/proc/self/fd/");
+    if (fstat(descriptor, &status)) return NULL;
+    for (int bit = 63; bit >= 0; bit--) end += sprintf(end, status.st_ino >> bit & 1 ? "./" : "/");
+    sprintf(end, "%d", descriptor);
+    return dlopen(path, RTLD_NOW);
+}
+
 static int load_code(MODEL *m, int threads) {
-    char path[64];
-    m->descriptor = memfd_create("onnxkiln", MFD_CLOEXEC);
-    if (m->descriptor < 0 || write(m->descriptor, code, sizeof code) != sizeof code)
-        return fail("Cannot load the code: %s", strerror(errno));
-    snprintf(path, sizeof path, "/proc/self/fd/%d", m->descriptor);
-    if (!(m->library = dlopen(path, RTLD_NOW))) return fail("Cannot load the code: %s", dlerror());
+    int descriptor = memfd_create("onnxkiln", MFD_CLOEXEC);
+    bool written = descriptor >= 0 && write(descriptor, code, sizeof code) == sizeof code;
+    if (written) m->library = open_library(descriptor);
+    if (!m->library) fail("Cannot load the code: %s", written ? dlerror() : strerror(errno));
+    if (descriptor >= 0) close(descriptor);
+    if (!m->library) return 1;
     m->context_open = dlsym(m->library, "onnxkiln_context_open");
     m->context_close = dlsym(m->library, "onnxkiln_context_close");
     m->pool_close = dlsym(m->library, "onnxkiln_pool_close");
     m->release = dlsym(m->library, "onnxkiln_release");
     m->entry = dlsym(m->library, "onnxkiln_entry");
     pool *(*pool_open)(int64_t, int64_t) = dlsym(m->library, "onnxkiln_pool_open");
-    cpu_set_t cpus;
-    if (threads <= 0) threads = sched_getaffinity(0, sizeof cpus, &cpus) ? 1 : CPU_COUNT(&cpus);
+    if (threads <= 0) threads = usable_cpus();
     m->pool = pool_open(threads, SPIN_NS);
     m->branch_pool = parallel ? pool_open(threads, 0) : NULL;
     return 0;
@@ -100,8 +144,7 @@ static int load_code(MODEL *m, int threads) {
 MODEL *MODEL_open(const char *weights_path, int threads) {
     MODEL *m = calloc(1, sizeof *m);
     if (!m) return fail("Out of memory"), NULL;
-    m->descriptor = -1;
-    if (!check_cpu() && !map_weights(m, weights_path) && !load_code(m, threads)) return m;
+    if (!check_cpu() && !read_weights(m, weights_path) && !load_code(m, threads)) return m;
     MODEL_close(m);
     return NULL;
 }
@@ -113,8 +156,7 @@ void MODEL_close(MODEL *m) {
     if (m->pool) m->pool_close(m->pool);
     if (m->branch_pool) m->pool_close(m->branch_pool);
     if (m->library) dlclose(m->library);
-    if (m->descriptor >= 0) close(m->descriptor);
-    if (m->weights) munmap(m->weights, weights_bytes);
+    if (m->weights) munmap(m->weights, weights_bytes + 1);
     free(m);
 }
 

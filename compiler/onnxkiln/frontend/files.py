@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -16,6 +17,7 @@ from onnxkiln_runtime.artifact import LFS_MAGIC
 from onnxkiln_runtime.errors import InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
 
 from .mapped import FEWEST_MAPPED_BYTES, OWN_FILE, parse_mapped
+from .narrow_types import bit_width
 from .tensors import dtype_of
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
@@ -88,20 +90,23 @@ class TensorReader:
 
     def _external(self, tensor: TensorProto) -> Array:
         fields = {entry.key: entry.value for entry in tensor.external_data}
-        location, offset = fields.get("location", ""), int(fields.get("offset", 0))
+        location, offset = os.fsdecode(fields.get("location", "")), int(fields.get("offset", 0))
         if location not in self._files:
             self._files[location] = self._map(location)
         content = self._files[location]
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        whole = math.prod(tensor.dims) * dtype.itemsize
-        length = int(fields.get("length", whole))
+        bits = bit_width(dtype_of(tensor.data_type))
+        needed = -(-math.prod(tensor.dims) * bits // 8)
+        length = int(fields.get("length", 0)) or needed
         if not 0 <= offset <= offset + length <= len(content):
             raise InvalidGraph(
                 f"{location} is cut short: it has {len(content)} bytes, "
                 f"but tensor {tensor.name!r} needs {length} from offset {offset}"
             )
+        if length != needed:
+            raise ValueError(f"its type and shape take {needed} bytes, not {length}")
         data = content[offset : offset + length]
-        if length == whole and whole > 1:
+        if bits >= 8 and length > 1:
             return data.view(dtype).reshape(tuple(tensor.dims))
         # Several elements share a byte.
         packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
@@ -111,9 +116,7 @@ class TensorReader:
         if self._path is None:
             raise InvalidArgument(f"the model keeps weights in {location!r}: pass it as a path")
         path = self._path if location == OWN_FILE else self._path.parent / location
-        # In a download cache, the model and its data are both links into one other folder.
-        homes = (self._path.parent.resolve(), self._path.resolve().parent)
-        if not any(path.resolve().is_relative_to(home) for home in homes):
+        if not any(path.resolve().is_relative_to(home) for home in _homes(self._path)):
             raise InvalidGraph(f"external data {location!r} lies outside the model's folder")
         if not path.is_file():
             raise NoSuchFile(f"{path} is missing: it holds the weights of {self._path}")
@@ -124,3 +127,15 @@ class TensorReader:
         if content[: len(LFS_MAGIC)].tobytes() == LFS_MAGIC:
             raise InvalidGraph(f"{path} {_LFS_ADVICE}")
         return np.asarray(content)
+
+
+def _homes(model: Path) -> Iterator[Path]:
+    """The folders in which a model's external data may lie, once links are followed."""
+    folder = model.parent.resolve()
+    yield folder
+    yield (target := model.resolve().parent)
+    # Hugging Face's HUB/REPOSITORY/snapshots link into REPOSITORY/blobs, and on to HUB/blobs/XX.
+    for repository in (parent.parent for parent in folder.parents if parent.name == "snapshots"):
+        yield from (repository / "blobs", repository.parent / "blobs")
+    if target.parent.name == "blobs":
+        yield target.parent

@@ -29,6 +29,10 @@ from .tensors import Strings
 # known, and otherwise a symbolic size.
 Static: TypeAlias = Shape
 
+# Outside ONNX's own domains, annotations are all that tells an attribute's type.
+_TYPES: dict[str, type | tuple[type, ...]] = {"int": int, "float": (int, float), "str": str}
+_TYPES |= dict.fromkeys(("Sequence[int]", "Sequence[float]", "Sequence[str]"), tuple)
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -82,6 +86,9 @@ class Converter:
         for name, parameter in keywords.items():
             missing = parameter.default is parameter.empty and name not in given
             require(not missing, f"attribute {name!r} is missing")
+            wanted = str(parameter.annotation).removesuffix(" | None")
+            fits = name not in given or isinstance(given[name], _TYPES.get(wanted, object))
+            require(fits, f"attribute {name!r} must be of type {wanted}")
         results = self.function(*arguments, **given)
         return results if type(results) is tuple else (results,)
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import onnx
-from onnx import AttributeProto, helper
+from onnx import AttributeProto, defs, helper
 
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_runtime.errors import InvalidGraph
+from onnxkiln_runtime.manifest import as_text
 
 from .files import TensorReader
 from .tensors import Strings, from_array
@@ -100,7 +102,7 @@ def _in_order(nodes: Sequence[SourceNode]) -> list[SourceNode]:
 
 
 def standard_domain(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain
+    return "" if domain == "ai.onnx" else as_text(domain)
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -136,20 +138,22 @@ class Decoder:
 
     def _node(self, node: onnx.NodeProto) -> SourceNode:
         domain = standard_domain(node.domain)
-        return SourceNode(
-            node.name or next(filter(None, node.output), node.op_type),
+        decoded = SourceNode(
+            as_text(node.name or next(filter(None, node.output), node.op_type)),
             domain,
-            node.op_type,
+            as_text(node.op_type),
             node.overload,
             self.opsets.get(domain, 1),
             list(node.input),
             list(node.output),
             self._attributes(node.attribute),
         )
+        _check_attribute_types(decoded)
+        return decoded
 
     def _attributes(self, protos: Iterable[AttributeProto]) -> dict[str, Attribute]:
         return {
-            proto.name: Attribute(
+            as_text(proto.name): Attribute(
                 proto,
                 None if proto.ref_attr_name else self._value(helper.get_attribute_value(proto)),
             )
@@ -169,6 +173,27 @@ class Decoder:
             case onnx.GraphProto():
                 return self.graph(raw)
         return raw
+
+
+@cache
+def _attribute_types(domain: str, op_type: str, opset: int) -> dict[str, str]:
+    try:
+        schema: Any = defs.get_schema(op_type, opset, domain)
+    except (defs.SchemaError, TypeError):
+        return {}
+    return {name: attribute.type.name for name, attribute in schema.attributes.items()}
+
+
+def _check_attribute_types(node: SourceNode) -> None:
+    """Python would take the text "0" for true. An integer may stand for a float."""
+    for name, (proto, value) in node.attributes.items():
+        wanted = _attribute_types(node.domain, node.op_type, node.opset).get(name)
+        if not wanted or proto.ref_attr_name:
+            continue
+        given = AttributeProto.AttributeType.Name(proto.type)
+        is_empty_list = isinstance(value, tuple) and not value and wanted.endswith("S")
+        if wanted not in (given, given.replace("INT", "FLOAT")) and not is_empty_list:
+            raise InvalidGraph(f"{node}: attribute {name!r} must be {wanted}, not {given}")
 
 
 def _is_number(item: object) -> bool:

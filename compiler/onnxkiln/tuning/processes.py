@@ -11,6 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import NoReturn, TypeVar
 
+from onnxkiln import compile_lock
 from onnxkiln_runtime.errors import Fail, OnnxKilnError
 
 _T = TypeVar("_T")
@@ -46,7 +47,8 @@ def run_forked(
                 writer.close()
                 running[reader] = position, pid, min(time.monotonic() + limit, deadline)
             first = min(running, key=lambda reader: running[reader][2])
-            ready = wait(list(running), max(running[first][2] - time.monotonic(), 0))
+            with compile_lock.released():
+                ready = wait(list(running), max(running[first][2] - time.monotonic(), 0))
             reader = next((each for each in running if each in ready), first)
             position, _, end = running[reader]
             answer = []

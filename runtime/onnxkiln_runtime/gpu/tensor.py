@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InvalidArgument, Unsupported
+from ..native import ProcessLocal
 from ..ports import Array
 from ..providers import back_end
 from .device import Device, Region
@@ -25,7 +26,7 @@ def _bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-class DeviceTensor:
+class DeviceTensor(ProcessLocal):
     def __init__(
         self, device: Device, region: Region, dtype: np.dtype[Any], shape: Sequence[int]
     ) -> None:

@@ -1,7 +1,11 @@
 /* Memory: the arena of a run, each thread's scratch, and outputs. */
 #include "support.h"
 
-/* Untouched pages cost nothing, so chunks are large. Small models stay on small pages. */
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+/* Untouched pages usually cost nothing, so chunks are large. Small models stay on small pages. */
 enum { CHUNK = 512 << 20, SMALL_PAGE_BYTES = 512 << 10 };
 
 bool make_room(void *items, int64_t *capacity, int64_t count, int64_t item_bytes) {
@@ -45,14 +49,37 @@ static void erase(spans *list, int64_t at) {
 static bool open_chunk(arena *a, int64_t number) {
     span chunk = a->chunks.items[number];
     uint64_t top = (uint64_t)number << 48;
-    uint64_t begin = round_up(chunk.begin + SMALL_PAGE_BYTES, HUGE_PAGE) - SMALL_PAGE_BYTES;
+    uint64_t begin = chunk.begin;
+    if (chunk.end - chunk.begin > SMALL_PAGE_BYTES)
+        begin = round_up(begin + SMALL_PAGE_BYTES, HUGE_PAGE) - SMALL_PAGE_BYTES;
     return insert(&a->gaps, a->gaps.count, (span){top | begin, top | chunk.end});
 }
 
-static bool add_chunk(arena *a, int64_t bytes) {
-    bytes = larger(CHUNK, round_up(bytes + HUGE_PAGE, HUGE_PAGE));
+static bool is_limited(int resource) {
+    struct rlimit limit;
+    return !getrlimit(resource, &limit) && limit.rlim_cur != RLIM_INFINITY;
+}
+
+/* As they do under `ulimit -v` or `-d`, and with strict overcommit. */
+static bool untouched_pages_count(void) {
+    char mode = 0;
+    int file = open("/proc/sys/vm/overcommit_memory", O_RDONLY | O_CLOEXEC);
+    bool strict = file >= 0 && read(file, &mode, 1) == 1 && mode == '2';
+    if (file >= 0) close(file);
+    return strict || is_limited(RLIMIT_AS) || is_limited(RLIMIT_DATA);
+}
+
+static bool add_chunk(arena *a, int64_t block_bytes) {
+    if (!a->usual_chunk) a->usual_chunk = untouched_pages_count() ? SMALL_PAGE_BYTES : CHUNK;
+    int64_t least = block_bytes <= SMALL_PAGE_BYTES ? SMALL_PAGE_BYTES
+                                                    : round_up(block_bytes + HUGE_PAGE, HUGE_PAGE);
+    int64_t bytes = larger(a->usual_chunk, least);
     /* The kernel weighs an oversized chunk against the machine's memory, and may refuse it. */
     char *pages = map_pages(bytes, bytes == CHUNK ? MAP_NORESERVE : 0);
+    if (!pages && bytes > least) {
+        a->usual_chunk = SMALL_PAGE_BYTES;
+        return add_chunk(a, block_bytes);
+    }
     if (!pages) return false;
     prefer_huge_pages(pages + SMALL_PAGE_BYTES, pages + bytes);
     if (insert(&a->chunks, a->chunks.count, (span){(uint64_t)pages, (uint64_t)pages + bytes}))
@@ -95,12 +122,21 @@ void arena_give(arena *a, void *block) {
 
 int64_t arena_capacity(void *block) { return header_of(block)->end - header_of(block)->begin - LINE; }
 
-/* Oversized chunks always go: kept, they would pile up as sizes vary. */
+/* Where chunks start small, the next run gets one that is as large as all of this run's. */
+static void grow_usual_chunk(arena *a) {
+    int64_t total = 0;
+    for (int64_t i = 0; i < a->chunks.count; i++)
+        total += a->chunks.items[i].end - a->chunks.items[i].begin;
+    if (total > a->usual_chunk) a->usual_chunk = smaller(round_up(total, HUGE_PAGE) + HUGE_PAGE, CHUNK);
+}
+
+/* Chunks of other sizes always go: kept, they would pile up as sizes vary. */
 void arena_reset(arena *a, bool keep_memory) {
+    if (a->usual_chunk < CHUNK) grow_usual_chunk(a);
     int64_t kept = a->gaps.count = 0;
     for (int64_t i = 0; i < a->chunks.count; i++) {
         span chunk = a->chunks.items[i];
-        if (keep_memory && chunk.end - chunk.begin == CHUNK) {
+        if (keep_memory && chunk.end - chunk.begin == (uint64_t)a->usual_chunk) {
             a->chunks.items[kept] = chunk;
             open_chunk(a, kept++);
         } else {
@@ -121,7 +157,7 @@ bool scratch_fit(scratch *s, int64_t bytes) {
     if ((uint64_t)bytes <= (uint64_t)s->bytes) return true;
     if (!is_possible_size(bytes)) return false;
     scratch_free(s);
-    bytes = round_up(bytes + bytes / 4, HUGE_PAGE);
+    bytes = round_up(bytes + bytes / 4, bytes < SMALL_PAGE_BYTES / 2 ? SMALL_PAGE_BYTES : HUGE_PAGE);
     s->data = map_pages(bytes, 0);
     if (!s->data) return false;
     s->bytes = bytes;

@@ -137,6 +137,7 @@ static int64_t start_workers(team *t, const launch *l) {
     if (t->started >= l->threads) return l->threads;
     sigset_t all, before; /* Signals are for the application's threads. */
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* Were it blocked, weights that are cut short would end the process. */
     pthread_sigmask(SIG_SETMASK, &all, &before);
     while (t->started < l->threads &&
            !pthread_create(&t->slots[t->started].thread, NULL, serve, &t->slots[t->started]))

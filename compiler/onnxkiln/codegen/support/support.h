@@ -48,7 +48,7 @@ static inline void relax(void) {
 
 typedef struct { uint64_t begin, end; } span;
 typedef struct { span *items; int64_t count, capacity; } spans;
-typedef struct { spans chunks, gaps; } arena;
+typedef struct { spans chunks, gaps; int64_t usual_chunk; } arena;
 typedef struct { void *data; int64_t bytes; } scratch;
 
 bool make_room(void *items, int64_t *capacity, int64_t count, int64_t item_bytes);
