@@ -19,6 +19,7 @@ from .ir.op import Composite, FormulaOp, is_literal
 
 # Bounds the depth of a kernel's formula and the time to compile it.
 MAX_NODES = 96
+_MOST_FUSED_PARTS = 64
 
 POINTWISE = (p.elementwise, composites.gelu)
 VIEWS = (p.reshape, p.relabel)
@@ -31,6 +32,11 @@ Path = tuple[Node, ...]
 def is_anchor(node: Node) -> bool:
     reduces = node.op in (p.reduce, p.matmul, p.conv) or isinstance(node.op, Composite)
     return reduces and node.op not in POINTWISE
+
+
+def is_wide_concat(node: Node) -> bool:
+    """Such a concat is a kernel of its own, because its formula would be too long."""
+    return node.op is p.concat and len(node.operands) > _MOST_FUSED_PARTS
 
 
 def _moves(node: Node) -> bool:
@@ -110,6 +116,7 @@ def _constant_expressions(function: Function) -> dict[Node, dict[Node, None]]:
 
 def _fuse_block(block: Block, constants: dict[Node, dict[Node, None]]) -> None:
     nodes = [n for n in block.nodes if isinstance(n.op, FormulaOp) and n not in constants]
+    nodes = [n for n in nodes if not is_wide_concat(n)]
     groups, homes = _group_epilogues(nodes)
     for group in list(groups.values()):
         if not group.anchors and _move_into_readers(group, homes):

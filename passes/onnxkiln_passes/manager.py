@@ -24,6 +24,7 @@ from .join import join_matmuls
 from .layout import layout_rules
 from .quantized import quantized
 from .rewrite import Rule, rewrite
+from .share import share_kernels
 
 # One sweep reaches most fixed points. This bounds the rest, so that the time stays linear.
 _MOST_ROUNDS = 8
@@ -94,6 +95,7 @@ PASSES = (
     Pass("fuse", fuse, LEVELS[1:]),
     Pass("chain_depthwise", chain_depthwise, LEVELS[3:], cpu_only=True),
     Pass("chain_gates", chain_gates, LEVELS[3:], cpu_only=True),
+    Pass("share_kernels", share_kernels, LEVELS),
 )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from onnxkiln.codegen.gpu.plan import GpuPlan
+from tests.codegen.test_shared_kernels import unrolled
 from tests.frontend.model_runs import assert_close, normal, parse, reference
 from tests.random_graphs.cases import check, float_case
 
@@ -167,3 +168,11 @@ def test_a_long_sum_stays_accurate(load):
     session = load(parse("g (float[n] x) => (float[1] y) { y = ReduceSum(x) }"))
     x = np.full(1 << 21, 0.1, "f4")
     np.testing.assert_allclose(session.run(None, {"x": x})[0], x.sum(dtype="f8"), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["rnn", "scaled", "written"])
+def test_unrolled_steps_that_share_a_kernel_get_their_own_constants(load, kind):
+    model, feeds = unrolled(kind, 12)
+    session = load(model)
+    assert_close(session.run(None, feeds), reference(model)(feeds))
+    assert not cpu_steps(session)

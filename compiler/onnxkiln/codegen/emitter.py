@@ -420,6 +420,8 @@ class Emitter:
         bad = tirx.GE(*(tirx.Cast(tir.typed("uint64", lanes), x) for x in (index, limit)))
         with self.function.if_(self._in_any_lane(bad)), self.scope():
             if site is not None:
+                if position.dtype.kind == "int":  # Found again, so that no register must keep it.
+                    given = tirx.Select(tirx.LT(index, zero), tirx.Sub(index, limit), index)
                 if lanes > 1:
                     only_bad = tirx.Select(bad, given, tir.splat(tir.integer(I64.limits[0]), lanes))
                     given = tir.intrinsic("int64", "llvm.vector.reduce.smax", only_bad)

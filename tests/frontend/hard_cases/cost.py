@@ -119,5 +119,4 @@ CASES = (
 PENDING = (
     dft_of_prime_length,
     suppression_stops_early,
-    many_small_parts_compile,
 )

@@ -16,11 +16,13 @@ from .grouped import grouped
 from .irregular import irregular
 from .loops import loops
 from .trees import trees
+from .wide_concat import wide_concat
 from .winograd import winograd
 
 # In order of preference. A schedule returns whether it claims the kernel.
 SCHEDULES: tuple[Callable[[Plan], bool], ...] = (
     irregular,
+    wide_concat,
     trees,
     attention,
     expand_depthwise,
