@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from .fuse import POINTWISE, extract, is_anchor
 from .ir import primitives as p
+from .ir import sizes
 from .ir.control import FUSED
 from .ir.dtypes import F32
 from .ir.graph import Block, Function, Node, Value
@@ -19,8 +20,9 @@ _LONGEST_FILTER = 64
 def is_depthwise(node: Node) -> bool:
     if node.op is not p.conv or node.operands[0].dtype.itemsize == 1:
         return False
-    *_, length, depth, filters = node.operands[1].shape
-    return depth == 1 and filters == node.attrs["groups"] != 1 and length in range(_LONGEST_FILTER)
+    *taps, depth, filters = node.operands[1].shape
+    short = taps[-1] in range(_LONGEST_FILTER) and sizes.product(taps) in range(_LONGEST_FILTER**2)
+    return depth == 1 and filters == node.attrs["groups"] != 1 and short
 
 
 def gate_slices(body: Block, source: Value) -> list[Node]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from functools import cache
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,8 +12,9 @@ import numpy as np
 from .ir import composites
 from .ir import primitives as p
 from .ir.dtypes import Array
+from .ir.expr import Buffer, Formula
 from .ir.graph import Node, Value
-from .ir.op import TensorOp, is_literal
+from .ir.op import FormulaOp, TensorOp, is_literal
 from .ir.term import free_symbols
 
 # Constants up to this size are compared by content, and copied freely.
@@ -61,6 +63,21 @@ def _as_constant(x: Value, done: dict[Value, Value]) -> Value:
         operands = [_as_constant(operand, done) for operand in node.operands]
         done[x] = Value(x.type, data=node.op.compute(operands, node.attrs))
     return done.get(x, x)
+
+
+def formula_of(x: Value, bound: Mapping[Value, Value]) -> tuple[Formula, dict[Buffer, Array]]:
+    """To compute only a part of a known value. `bound` gives the constant behind a parameter."""
+    arrays: dict[Buffer, Array] = {}
+
+    @cache
+    def formula(x: Value) -> Formula:
+        if (node := x.producer) and isinstance(node.op, FormulaOp):
+            return node.op.formula(list(map(formula, node.operands)), node.attrs)
+        buffer, data = Buffer(f"leaf{len(arrays)}", x.dtype, x.shape), bound.get(x, x).data
+        arrays[buffer] = computed(x) if data is None else data
+        return Formula.of(buffer)
+
+    return formula(x), arrays
 
 
 def stored_bytes(x: Value) -> int:

@@ -23,6 +23,7 @@ from .ir.verify import verify
 from .join import join_matmuls
 from .layout import layout_rules
 from .quantized import quantized
+from .recognize.atan2 import atan2
 from .rewrite import Rule, rewrite
 from .share import share_kernels
 
@@ -36,6 +37,10 @@ def _simplify(function: Function, rules: Callable[[], Iterable[Rule]] = tuple) -
         every = [folding_rule(), *canonical.RULES, *DECODING_RULES, *rules()]
         if not (rewrite(function, every) | merge_common_values(function)):
             break
+
+
+def recognize_atan2(function: Function) -> None:
+    rewrite(function, [atan2])
 
 
 def canonicalize(function: Function) -> None:
@@ -54,7 +59,7 @@ def choose_layouts(function: Function) -> None:
 
 
 def fold_scales(function: Function) -> None:
-    _simplify(function, lambda: scales.RULES)
+    _simplify(function, lambda: scales.scale_rules(function))
 
 
 def skip_unread_rows(function: Function) -> None:
@@ -82,6 +87,7 @@ class Pass(NamedTuple):
 LEVELS = range(4)
 PASSES = (
     Pass("remove_dead_values", remove_dead_values, LEVELS),
+    Pass("recognize_atan2", recognize_atan2, LEVELS),
     Pass("inline_attention", inline_attention, LEVELS[:1]),
     Pass("quantized", quantized, LEVELS[1:]),
     Pass("canonicalize", canonicalize, LEVELS[1:]),

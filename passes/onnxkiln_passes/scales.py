@@ -1,6 +1,6 @@
 """Folds constant scales, such as a batch norm's, into the weights of the product before them.
 
-These rules round differently from the model, as any order of summing a product does.
+These rules round differently from the model, so they apply only where it cannot see that.
 """
 
 from __future__ import annotations
@@ -9,9 +9,10 @@ import numpy as np
 
 from .constants import is_plain_weight
 from .ir import primitives as p
-from .ir.graph import Node, Value
+from .ir.graph import Function, Node, Value
 from .patterns import made_by, private, remake, reshaped
-from .rewrite import node_rule, rule
+from .rewrite import Replacement, Rule, node_rule, rule
+from .rounding import Sensitivity
 
 # Adding a larger number rounds bits away, which a model may do on purpose.
 _LARGEST_SHIFT = 2.0**12
@@ -94,4 +95,14 @@ def channels_are_a_vector(node: Node) -> Value | None:
     return remake(node, x, _vector(constant))
 
 
-RULES = (scale_weights, merge_biases, merge_affine_steps, channels_are_a_vector)
+def scale_rules(function: Function) -> list[Rule]:
+    sensitivity = Sensitivity(function)
+
+    def unless_seen(rounding: Rule) -> Rule:
+        def apply(node: Node) -> Replacement:
+            return None if sensitivity.sees(node.result) else rounding.apply(node)
+
+        return Rule(rounding.name, rounding.kinds, apply)
+
+    rounding = (scale_weights, merge_biases, merge_affine_steps)
+    return [*map(unless_seen, rounding), channels_are_a_vector]

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .graph import need
+from .graph import Tensor, need
 
 UNARY = {
     "Relu": lambda x: np.maximum(x, 0),
@@ -17,6 +17,9 @@ UNARY = {
     "Sqrt": np.sqrt,
     "Reciprocal": np.reciprocal,
     "IsNaN": np.isnan,
+    "Floor": np.floor,
+    "Ceil": np.ceil,
+    "Round": np.rint,
 }
 BINARY = {
     "Add": np.add,
@@ -29,23 +32,49 @@ BINARY = {
     "MatMul": np.matmul,
     "Where": np.where,
     "Less": np.less,
+    "Equal": np.equal,
+    "GreaterOrEqual": np.greater_equal,
 }
 REDUCTIONS = {
     "ReduceSum": np.sum,
-    "ReduceMean": np.mean,
+    "ReduceMean": lambda x, **how: (
+        np.sum(x, **how) / max(1, math.prod(x.shape[a] for a in how["axis"]))
+    ),
     "ReduceMax": lambda x, **how: np.max(x, initial=-np.inf, **how),
     "ReduceMin": lambda x, **how: np.min(x, initial=np.inf, **how),
 }
 
 
-def apply(g, op_type, *operands):
-    return g.node(op_type, operands, (UNARY | BINARY)[op_type])
+APPROXIMATE = ("Sigmoid", "Tanh", "Erf", "Exp", "Pow", "Sqrt", "Reciprocal")
+
+
+def sums_exactly(terms, *operands):
+    """Whether a sum is the same in any order."""
+    whole = all(np.array_equal(x.value, np.rint(x.value)) for x in operands)
+    return whole and bool(np.all(terms < 2**24))
+
+
+def apply(g, op_type, *operands, sharp=False):
+    operands = [x if isinstance(x, Tensor) else g.constant(float(x)) for x in operands]
+    function, values = (UNARY | BINARY)[op_type], [x.value for x in operands]
+    terms, exact = None, op_type not in APPROXIMATE
+    if op_type in ("Add", "Sub"):
+        terms = sum(map(np.abs, values))
+    elif op_type == "MatMul":
+        terms = function(*map(np.abs, values))
+        exact = sums_exactly(terms, *operands)
+    elif op_type in ("Mul", "Div", *APPROXIMATE):
+        terms = function(*values)
+    return g.node(op_type, operands, function, terms=terms, exact=exact, sharp=sharp)
 
 
 def reduced(g, op_type, x, axes, keep=True):
-    need(op_type != "ReduceMean" or all(x.shape[axis] for axis in axes))
-    value = REDUCTIONS[op_type](x.value, axis=tuple(axes), keepdims=keep)
-    return g.node(op_type, [x, g.integers(axes)], value, keepdims=int(keep))
+    value, terms = (
+        REDUCTIONS[op_type](y, axis=tuple(axes), keepdims=keep) for y in (x.value, abs(x.value))
+    )
+    sums = op_type in ("ReduceSum", "ReduceMean")
+    rounding = {"terms": terms, "exact": sums_exactly(abs(x.value).sum(), x)} if sums else {}
+    return g.node(op_type, [x, g.integers(axes)], value, keepdims=int(keep), **rounding)
 
 
 def permuted(g, x, perm):
@@ -109,9 +138,42 @@ def binary(g, x):
     return apply(g, g.pick("Add", "Add", "Sub", "Mul", "Mul", "Max", "Min"), *operands)
 
 
+def is_clear(g, distance, *operands, margin=1e-3):
+    """Whether no rounding error could take a value across a step this far away."""
+    far = not g.outliers and not np.any(np.abs(distance) < margin)
+    return far or all(x.exact for x in operands)
+
+
+def arithmetic(g, x):
+    """Scales and shifts, of the kind that passes like to fold."""
+    for _ in range(g.below(4)):
+        amounts = g.rng.choice([3, 7, 10, 0.1, 0.3, -5], g.pick((), x.shape[-1:]))
+        x = apply(g, g.pick("Mul", "Div", "Add"), x, g.constant(amounts))
+    return x
+
+
+def rounded(g, x):
+    x, op_type = arithmetic(g, x), g.pick("Floor", "Ceil", "Round", "Cast")
+    shifted = x.value + 0.5 * (op_type == "Round")
+    g.need_of_values(is_clear(g, shifted - np.rint(shifted), x))
+    if op_type != "Cast":
+        return apply(g, op_type, x, sharp=True)
+    g.need_of_values(np.all(np.abs(x.value) < 2**24))
+    whole = g.node("Cast", [x], x.value.astype(np.int32), to=6, sharp=True)
+    return g.node("Cast", [whole], whole.value.astype(float), to=1)
+
+
+def difference_of_squares(g, x):
+    """Where the two tie, it is zero and has a root."""
+    g.need_of_values(x.exact)
+    y = apply(g, "Min", apply(g, "Abs", x), apply(g, "Abs", g.input(smaller(g, x.shape))))
+    difference = apply(g, "Sub", apply(g, "Mul", x, x), apply(g, "Mul", y, y))
+    return apply(g, "Sqrt", difference, sharp=True)
+
+
 def divide(g, x):
     y = partner(g, x)
-    need(not np.any(np.abs(y.value) < 0.05))
+    g.need_of_values(is_clear(g, y.value, y, margin=0.05) and not np.any(np.abs(y.value) < 0.05))
     return apply(g, "Div", x, y)
 
 
@@ -120,9 +182,11 @@ def power(g, x):
 
 
 def where(g, x):
+    x = arithmetic(g, x)
     y = partner(g, x)
-    need(not np.any(np.abs(x.value - y.value) < 1e-3))
-    return apply(g, "Where", apply(g, "Less", x, y), *[x, g.pick(y, 0, 1)][:: g.pick(1, -1)])
+    g.need_of_values(is_clear(g, x.value - y.value, x, y))
+    condition = apply(g, g.pick("Less", "Equal", "GreaterOrEqual"), x, y, sharp=True)
+    return apply(g, "Where", condition, *[x, g.pick(y, 0, 1)][:: g.pick(1, -1)])
 
 
 def transpose(g, x):
@@ -194,10 +258,12 @@ def reduce(g, x):
 
 def cumulate(g, x):
     axis = g.below(x.rank)
-    return g.node("CumSum", [x, g.integers(axis)], np.cumsum(x.value, axis))
+    value, terms = np.cumsum(x.value, axis), np.cumsum(abs(x.value), axis)
+    return g.node("CumSum", [x, g.integers(axis)], value, terms=terms, exact=sums_exactly(terms, x))
 
 
 STEPS = (
     *(unary, binary, transpose, reshape) * 2,
     *(binary, divide, power, where, expand, slice_, pad, concat, gather, reduce, cumulate),
+    *(rounded, rounded, where, difference_of_squares),
 )

@@ -25,22 +25,49 @@ from onnxkiln_passes.rewrite import EndlessRewrite
 from . import basic, layers, typed
 from .graph import Graph, stored
 
-TOLERANCE = 2e-4  # Of the largest finite value in an output, or of one.
+TOLERANCE = (
+    2e-4  # Of the largest finite value in an output, or of one, where there are no outliers.
+)
+NOISY_PAIRS = 6
 
 
 def float_case(seed):
-    """A model, its feeds, its right outputs and their tolerance."""
+    """A model, its feeds, its right outputs, and how far each of their elements may be off."""
     g = Graph(seed)
     special = g.pick(layers.IMAGE_STEPS, layers.SEQUENCE_STEPS, ())
     steps = basic.STEPS + special * 2 + layers.IMAGE_STEPS[:1] + layers.SEQUENCE_STEPS[:1]
-    g.tensors.append(g.input(_shape(g, g.pick(3, 4, 4, 4, 5) if special else g.below(5))))
-    return *_grown(g, steps), TOLERANCE
+    if special is layers.IMAGE_STEPS and g.chance(0.4):  # Wide enough for Winograd.
+        g.tensors.append(g.input([1, g.pick(16, 33), *g.pick([300], [16, 19])]))
+        g.attempt(layers.conv, g.tensors[0])
+    else:
+        g.tensors.append(g.input(_shape(g, g.pick(3, 4, 4, 4, 5) if special else g.below(5))))
+    model, feeds, outputs = _grown(g, steps)
+    copies = [_noisy_copy(seed, g, k, sign) for k in range(NOISY_PAIRS) for sign in (1, -1)]
+    allowed = [_allowance(g, x, copies) for x in outputs]
+    return model, feeds, [x.value for x in outputs], allowed
+
+
+def _noisy_copy(seed, g, number, sign):
+    rng = np.random.default_rng([seed, number])
+    copy = Graph(seed, g, lambda shape: sign * rng.uniform(-1, 1, shape))
+    copy.repeat_original()
+    return copy
+
+
+@np.errstate(invalid="ignore")
+def _allowance(g, x, copies):
+    position = g.tensors.index(x)
+    moves = np.max([abs(copy.tensors[position].value - x.value) for copy in copies], axis=0)
+    most = np.inf if g.outliers else TOLERANCE * abs(x.value[np.isfinite(x.value)]).max(initial=1)
+    return np.fmin(2 * moves, most)
 
 
 def typed_case(seed):
     g = Graph(seed)
+    g.outliers = False
     g.tensors.append(g.feed(typed.numbers(g, _shape(g, g.below(5)), g.pick(*typed.TYPES))))
-    return *_grown(g, typed.STEPS), 0
+    model, feeds, outputs = _grown(g, typed.STEPS)
+    return model, feeds, [x.value for x in outputs], [None] * len(outputs)
 
 
 def _shape(g, rank):
@@ -56,7 +83,7 @@ def _grown(g, steps):
         g.attempt(g.pick(*steps), g.tensors[-1] if g.chance(0.8) else g.pick(*g.tensors))
     outputs = list(dict.fromkeys([g.tensors[-1], *(x for x in g.tensors[1:] if g.chance(0.12))]))
     feeds = {x.name: stored(x.value) for x, _ in g.inputs}
-    return g.model(outputs), feeds, [x.value for x in outputs]
+    return g.model(outputs), feeds, outputs
 
 
 def interpreted(model, feeds, level):
@@ -73,18 +100,19 @@ def compiled(model, feeds, level):
 
 
 def check(case, engine):
-    model, feeds, expected, tolerance = case
+    model, feeds, expected, allowances = case
     for level in (0, 3):
         with warnings.catch_warnings(action="error", category=EndlessRewrite):
             outputs = engine(model, feeds, level)
-        for actual, right in zip(outputs, expected, strict=True):
-            if not tolerance:
-                np.testing.assert_array_equal(actual, stored(right), f"-O{level}", strict=True)
-                continue
-            scale = np.abs(right[np.isfinite(right)]).max(initial=1)
-            np.testing.assert_allclose(
-                actual, stored(right), 0, tolerance * scale, err_msg=f"-O{level}", strict=True
-            )
+        for actual, right, allowed in zip(outputs, expected, allowances, strict=True):
+            if allowed is not None:
+                assert (actual.dtype, actual.shape) == (np.float32, right.shape)
+                with np.errstate(invalid="ignore"):
+                    near = (
+                        np.isfinite(actual) & np.isfinite(right) & (abs(actual - right) <= allowed)
+                    )
+                actual = np.where(near, stored(right), actual)
+            np.testing.assert_array_equal(actual, stored(right), f"-O{level}", strict=True)
 
 
 def main():

@@ -1,6 +1,9 @@
-"""An ONNX graph under construction, in which each tensor carries the value that it must have."""
+"""An ONNX graph under construction, in which each tensor carries the value that it must have.
 
-from dataclasses import dataclass
+A graph can be built again with noise wherever it rounds, which shows how far each element may move.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import helper, numpy_helper
@@ -8,7 +11,9 @@ from onnx import helper, numpy_helper
 SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 16, 17, 33)
 SPECIAL = (np.nan, np.inf, -np.inf, 0.0, -0.0)
 MOST_ELEMENTS = 20_000
-LARGEST = 200
+LARGEST, LARGEST_WITH_OUTLIERS = 200, 1e30
+OUTLIERS = (-9999, 1e6, -1e9, 1e20)
+NOISE, LEAST_NOISE = 2.0**-17, 1e-35
 
 
 class UnsuitableError(Exception):
@@ -24,6 +29,7 @@ def need(condition):
 class Tensor:
     name: str
     value: np.ndarray  # float32 is held as float64.
+    exact: bool = True  # Whether IEEE arithmetic decides its every bit.
 
     @property
     def shape(self):
@@ -44,12 +50,18 @@ def info(name, value, dims=None):
 
 
 class Graph:
-    def __init__(self, seed):
+    def __init__(self, seed, original=None, noise=None):
+        """`noise` draws numbers from -1 to 1 in a given shape, to disturb a copy of `original`."""
+        self.original, self.noise, self.values, self.history = original, noise, {}, []
         self.rng = np.random.default_rng(seed)
         self.nodes, self.initializers, self.inputs, self.tensors = [], [], [], []
         self.names = 0
         self.special, self.empty = self.chance(0.25), self.chance(0.1)
         self.symbolic = self.pick(0, 0.3, 0.7)
+        self.whole, self.holes, self.outliers = (self.chance(0.25) for _ in range(3))
+
+    def need_of_values(self, condition):
+        need(self.original or condition)
 
     def chance(self, probability):
         return bool(self.rng.random() < probability)
@@ -81,14 +93,30 @@ class Graph:
         return self.constant(np.array(items, np.int64))
 
     def weights(self, shape, scale=1.0):
-        return self.constant(self.rng.normal(size=shape) * scale)
+        value = self.rng.normal(size=shape)
+        return self.constant(np.rint(value) if self.whole else value * scale)
 
     def input(self, shape):
         value = np.array(self.rng.normal(size=shape))
+        if self.whole:  # These tie, and their sums are exact.
+            value = np.array(np.rint(value * self.pick(1, 3)))
+        if self.holes and self.chance(0.7):
+            value[self._region(shape)] = 0
+        if self.outliers and self.chance(0.7):
+            value[self._region(shape)] = self.pick(*OUTLIERS)
         if self.special and value.size and self.chance(0.7):
             for _ in range(2):
                 value.flat[self.below(value.size)] = self.pick(*SPECIAL)
         return self.feed(value)
+
+    def _region(self, shape):
+        """One element, or a box of them."""
+        starts = [self.below(n or 1) for n in shape]
+        if self.chance(0.3):
+            return tuple(slice(start, start + 1) for start in starts)
+        return tuple(
+            self.pick(slice(None), slice(start, None), slice(start + 1)) for start in starts
+        )
 
     def feed(self, value, fixed=()):
         """An input. A size's name may be true, missing, or shared with sizes that differ."""
@@ -102,27 +130,46 @@ class Graph:
         self.inputs.append((tensor, dims))
         return tensor
 
-    def node(self, op_type, operands, value, **attributes):
-        """`value` is the result, or a function of the operands' values. Operands may be numbers."""
+    def node(self, op_type, operands, value, *, terms=None, exact=True, sharp=False, **attributes):
+        """`value` is the result, or a function of the operands' values. Operands may be numbers.
+
+        A node that rounds gives the size of its `terms`. It is not `exact` if its last bits are
+        open. A `sharp` one would magnify noise, which its operands must not really have.
+        """
         operands = [x if isinstance(x, Tensor) else self.constant(float(x)) for x in operands]
         result = self.tensor(value(*(x.value for x in operands)) if callable(value) else value)
+        value = self.values[result.name] = result.value
+        if self.original and sharp:
+            value = self.original.values[result.name]
+        if self.original and terms is not None:
+            noise = self.noise(value.shape) * (NOISE * np.abs(terms) + LEAST_NOISE)
+            value = np.array(value + np.nan_to_num(noise, posinf=0, neginf=0))
         names = [x.name for x in operands]
         self.nodes.append(helper.make_node(op_type, names, [result.name], **attributes))
-        return result
+        return replace(result, value=value, exact=exact and all(x.exact for x in operands))
 
     def attempt(self, step, x):
         """Add a step on `x`, or nothing if it is unsuitable."""
         parts = (self.nodes, self.initializers, self.inputs, self.tensors)
         marks = [len(part) for part in parts]
+        start = step, self.tensors.index(x), self.rng.bit_generator.state, self.names
         try:
             with np.errstate(all="ignore"):
                 result = step(self, x)
             finite = result.value[np.isfinite(result.value)]
-            need(finite.dtype.kind != "f" or np.all(np.abs(finite) < LARGEST))
+            largest = LARGEST_WITH_OUTLIERS if self.outliers else LARGEST
+            self.need_of_values(finite.dtype.kind != "f" or np.all(np.abs(finite) < largest))
             self.tensors.append(result)
+            self.history.append(start)
         except UnsuitableError:
             for part, mark in zip(parts, marks):
                 del part[mark:]
+
+    def repeat_original(self):
+        self.tensors = self.original.tensors[:1]
+        for step, position, state, names in self.original.history:
+            self.rng.bit_generator.state, self.names = state, names
+            self.attempt(step, self.tensors[position])
 
     def model(self, outputs):
         inputs = [info(x.name, x.value, dims) for x, dims in self.inputs]

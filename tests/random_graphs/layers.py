@@ -6,7 +6,17 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx import helper
 
-from .basic import apply, binary, expanded, permuted, reduced, reshaped, smaller, unary
+from .basic import (
+    apply,
+    binary,
+    expanded,
+    permuted,
+    reduced,
+    reshaped,
+    smaller,
+    sums_exactly,
+    unary,
+)
 from .graph import info, need
 
 EPSILON = 1 / 64  # Large, so that a norm does not magnify rounding errors.
@@ -54,26 +64,35 @@ def conv(g, x):
     (batch, channels), kernel = x.shape[:2], attributes["kernel_shape"]
     groups = g.pick(1, 1, 1, channels, math.gcd(channels, 2))
     width, depth, taps = (
-        g.pick(1, 2) if groups > 2 else g.pick(2, 4, 5, 8, 16, 19),
+        g.pick(1, 2) if groups > 2 else g.pick(2, 4, 5, 8, 16, 19, 48),
         channels // groups,
         math.prod(kernel),
     )
     w = g.weights([groups * width, depth, *kernel], (depth * taps) ** -0.5)
     places = view.shape[2 : x.rank]
     columns = view.reshape(batch, groups, depth, math.prod(places), taps)
-    value = np.einsum("ngcpt,goct->ngop", columns, w.value.reshape(groups, width, depth, taps))
-    value = value.reshape(batch, groups * width, *places)
     bias = [g.weights([groups * width])] * g.below(2)
-    value = value + sum(b.value.reshape(-1, *[1] * len(places)) for b in bias)
-    return g.node("Conv", [x, w, *bias], value, group=groups, **attributes)
+
+    def convolved(part):
+        filters = w.value.reshape(groups, width, depth, taps)
+        sums = np.einsum("ngcpt,goct->ngop", part(columns), part(filters))
+        shifts = (part(b.value).reshape(-1, *[1] * len(places)) for b in bias)
+        return sums.reshape(batch, groups * width, *places) + sum(shifts)
+
+    terms = convolved(np.abs)
+    rounding = {"terms": terms, "exact": sums_exactly(terms, x, w, *bias)}
+    return g.node(
+        "Conv", [x, w, *bias], convolved(np.asarray), group=groups, **attributes, **rounding
+    )
 
 
 def pool(g, x):
     op_type, fill, combine = g.pick(("MaxPool", -np.inf, np.max), ("AveragePool", 0, np.mean))
     view, attributes = _windows(g, x, fill, dilate=False)
+    taps = tuple(range(x.rank, view.ndim))
     if op_type == "AveragePool":
-        attributes["count_include_pad"] = 1
-    return g.node(op_type, [x], combine(view, tuple(range(x.rank, view.ndim))), **attributes)
+        attributes |= {"count_include_pad": 1, "terms": abs(view).mean(taps), "exact": False}
+    return g.node(op_type, [x], combine(view, taps), **attributes)
 
 
 def batch_norm(g, x):
@@ -86,12 +105,15 @@ def batch_norm(g, x):
         y.value.reshape(x.shape[1], *[1] * (x.rank - 2)) for y in parameters
     )
     value = (x.value - mean) / np.sqrt(variance + EPSILON) * scale + bias
-    return g.node("BatchNormalization", [x, *parameters], value, epsilon=EPSILON)
+    rounding = {"terms": (abs(x.value) + abs(mean)) * abs(scale) + abs(bias), "exact": False}
+    return g.node("BatchNormalization", [x, *parameters], value, epsilon=EPSILON, **rounding)
 
 
 def _normalized(x, axes):
+    """The result, and the size of its terms."""
     centred = x - x.mean(axes, keepdims=True)
-    return centred / np.sqrt((centred**2).mean(axes, keepdims=True) + EPSILON)
+    deviation = np.sqrt((centred**2).mean(axes, keepdims=True) + EPSILON)
+    return centred / deviation, (abs(x) + abs(x).mean(axes, keepdims=True)) / deviation
 
 
 def group_norm(g, x):
@@ -99,7 +121,9 @@ def group_norm(g, x):
     groups = g.pick(*(k for k in (1, 2, 4, x.shape[1]) if x.shape[1] % k == 0))
     y = reshaped(g, x, [x.shape[0], groups, -1])
     operands = [y, g.constant(np.ones(groups)), g.constant(np.zeros(groups))]
-    y = g.node("InstanceNormalization", operands, _normalized(y.value, 2), epsilon=EPSILON)
+    value, terms = _normalized(y.value, 2)
+    g.need_of_values(not np.any(abs(y.value) > 1e15))  # Or its squares overflow.
+    y = g.node("InstanceNormalization", operands, value, epsilon=EPSILON, terms=terms, exact=False)
     return reshaped(g, y, x.shape)
 
 
@@ -133,13 +157,15 @@ def softmax(g, x, axis=None):
         weights = apply(g, "Exp", apply(g, "Sub", x, reduced(g, "ReduceMax", x, [axis])))
         return apply(g, "Div", weights, reduced(g, "ReduceSum", weights, [axis]))
     weights = np.exp(x.value - x.value.max(axis, keepdims=True, initial=-np.inf))
-    return g.node("Softmax", [x], weights / weights.sum(axis, keepdims=True), axis=axis)
+    value = weights / weights.sum(axis, keepdims=True)
+    return g.node("Softmax", [x], value, axis=axis, terms=value, exact=False)
 
 
 def _masked(g, scores):
     shape = smaller(g, scores.shape)
     keep = np.array(g.rng.random(shape) < 0.7)
-    fill, source = g.pick(-np.inf, -30.0, 0.5), g.pick(g.feed, g.constant)
+    fill = g.pick(-np.inf, -30.0, 0.5, *[-1e4, -1e10, float(np.finfo("f4").min)] * g.outliers)
+    source = g.pick(g.feed, g.constant)
     return g.pick(
         lambda: apply(g, "Add", scores, source(np.where(keep, g.rng.normal(size=shape), fill))),
         lambda: apply(g, "Where", source(keep), scores, fill),
@@ -147,6 +173,12 @@ def _masked(g, scores):
         lambda: apply(g, g.pick("Mul", "Div"), scores, g.pick(0.7, 2)),
         lambda: apply(g, "Mul", apply(g, "Tanh", scores), 3),
     )()
+
+
+def masked_softmax(g, x):
+    for _ in range(g.pick(1, 2, 3)):
+        x = _masked(g, x)
+    return softmax(g, x)
 
 
 def attention(g, q):
@@ -225,7 +257,14 @@ def branch(g, x):
     taken = g.chance(0.5)
     (then, a), (otherwise, b) = (_subgraph(g, lambda: [g.pick(unary, binary)(g, x)]) for _ in "ab")
     need(a.ndim == b.ndim)
-    return g.node("If", [g.feed(taken)], a if taken else b, then_branch=then, else_branch=otherwise)
+    return g.node(
+        "If",
+        [g.feed(taken)],
+        a if taken else b,
+        exact=False,
+        then_branch=then,
+        else_branch=otherwise,
+    )
 
 
 def loop(g, x):
@@ -239,8 +278,11 @@ def loop(g, x):
 
     graph, _ = _subgraph(g, body, [count, going, total])
     value = x.value + sum([np.tanh(x.value)] * trips)
-    return g.node("Loop", [g.feed(trips), g.constant(True), x], value, body=graph)
+    return g.node(
+        "Loop", [g.feed(trips), g.constant(True), x], value, body=graph, terms=value, exact=False
+    )
 
 
 IMAGE_STEPS = (conv, conv, conv, pool, batch_norm, group_norm, shuffle, upsample)
-SEQUENCE_STEPS = (linear, linear, matmul, attention, attention, norm, gelu, softmax, branch, loop)
+SEQUENCE_STEPS = (linear, linear, matmul, attention, attention, norm, gelu, branch, loop)
+SEQUENCE_STEPS += (softmax, masked_softmax)

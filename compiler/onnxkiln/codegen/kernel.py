@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
+from onnxkiln_passes.constants import formula_of
 from onnxkiln_passes.fuse import POINTWISE, extract, is_anchor
 from onnxkiln_passes.ir import irregular, primitives, sizes
 from onnxkiln_passes.ir.control import FUSED
-from onnxkiln_passes.ir.dtypes import I16, U8
+from onnxkiln_passes.ir.dtypes import I16, U8, Array
 from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, const
 from onnxkiln_passes.ir.graph import Block, Function, Node, Type, Value
 from onnxkiln_passes.ir.op import FormulaOp, compose
 from onnxkiln_passes.ir.sizes import Shape, Symbol
 from onnxkiln_passes.ir.term import substitution, walk
 from onnxkiln_passes.ir.text import print_function
+from onnxkiln_passes.rounding import is_learned
 
 from .byte_sums import best_group
 
@@ -44,7 +46,9 @@ class Kernel:
         flags = [self._series.get(param, param in self.constants) for param in self.body.params]
         self.byte_group = self._byte_group()
         facts = flags if self.byte_group is None else (flags, self.byte_group)
-        self.text = f"{facts}\n{print_function(Function(self.body))}"
+        self.has_designed_filters = self._has_designed_filters()
+        designed = " designed" * self.has_designed_filters
+        self.text = f"{facts}{designed}\n{print_function(Function(self.body))}"
         # For each `Lookup.site`, the model's nodes. Like kernels differ in these.
         self.sites = [node.origins for node in region.nodes if node.op in _INDEXING]
         _number_sites(self.body)
@@ -86,10 +90,22 @@ class Kernel:
             a, b = node.operands[0], node.operands[-1]
             is_product = node.op in (primitives.matmul, primitives.conv) and a.dtype is I16
             if is_product and self.is_constant(b) and b.count:
-                arrays = zip(self.inputs.values(), self.arguments)
-                known = {buffer: x.data.ravel() for buffer, x in arrays if x.data is not None}
-                return best_group(self.formulas[b], known)
+                return best_group(*self._readable(b))
         return None
+
+    def _has_designed_filters(self) -> bool:
+        """Whether a dense float convolution's filters count or mask, as trained ones do not."""
+        for node in self.anchors:
+            w = node.operands[-1]
+            dense = node.op is primitives.conv and node.attrs["groups"] == 1 and w.dtype.is_float
+            if dense and self.is_constant(w) and sizes.product(w.shape[:-2]) != 1 and w.count:
+                return not is_learned(*self._readable(w))
+        return False
+
+    def _readable(self, constant: Value) -> tuple[Formula, dict[Buffer, Array]]:
+        """A constant's formula, and the arrays that it reads."""
+        pairs = zip(self.body.params, self.arguments)
+        return formula_of(constant, {param: x for param, x in pairs if x.data is not None})
 
     def follow(self, anchor: Node, index: Shape, value: Expr, until: Value) -> tuple[Shape, Expr]:
         """Where an element of an anchor's result ends up in `until`, and what it has become."""

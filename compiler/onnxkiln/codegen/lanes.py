@@ -145,5 +145,5 @@ _COSTS = {
         ("exp", "sigmoid", "tanh", "erf", "normal_cdf", "log", "expm1", "log1p", "sin", "cos"), 20
     ),
     "pow": 80,
-    **dict.fromkeys(("tan", "rem", "sinh", "cosh", "asin", "acos", "atan"), 200),
+    **dict.fromkeys(("tan", "rem", "sinh", "cosh", "asin", "acos", "atan", "atan2"), 200),
 }

@@ -161,6 +161,9 @@ def lower(term: Apply, operands: Sequence[Tir], lanes: int, target: Target) -> T
             signed, wide = (tir.typed(f"int{n * source.itemsize}", lanes) for n in (8, 16))
             a, b = (tirx.Cast(wide, _as_signed(x, source, signed)) for x in operands)
             return tirx.reinterpret(result, tirx.Cast(signed, _NODES[name](a, b)))
+        case "mul" if source.is_float:
+            # TVM lets LLVM fuse any product into a sum, which would skip the product's rounding.
+            return tir.intrinsic(result, "llvm.arithmetic.fence", tirx.Mul(*operands))
         case "multiply_add":
             return tir.intrinsic(result, "llvm.fmuladd", *operands)
         case "widen_pair":

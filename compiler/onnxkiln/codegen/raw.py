@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxkiln_passes.ir.dtypes import DType
-from onnxkiln_passes.ir.expr import Apply, Expr
+from onnxkiln_passes.ir.expr import Apply, Expr, apply, const
 
 
 class Raw(Apply):
@@ -29,5 +29,16 @@ def raw(name: str, *operands: Expr, dtype: DType | None = None) -> Expr:
     return Raw(name, dtype or operands[-1].dtype, operands)
 
 
-def multiply_add(a: Expr, b: Expr, total: Expr) -> Expr:
-    return raw("multiply_add", a, b, total) if total.dtype.is_float else total + a * b
+def multiply_add(a: Expr, b: Expr | float, total: Expr | float) -> Expr:
+    """`a * b + total`, rounded once where the CPU can. Nothing else is ever fused."""
+    b, total = (x if isinstance(x, Expr) else const(x, a.dtype) for x in (b, total))
+    return raw("multiply_add", a, b, total) if a.dtype.is_float else total + a * b
+
+
+def accumulated(combine: str, total: Expr, value: Expr) -> Expr:
+    """One step of a reduction."""
+    match combine, value:
+        case "add", Apply("mul", _, (a, b)):
+            return multiply_add(a, b, total)
+    # With the total second, a test for NaN does not wait for the step before.
+    return apply(combine, value, total)

@@ -13,7 +13,7 @@ from onnxkiln_passes.ir.sizes import Counter, Size
 from onnxkiln_passes.ir.term import substitute
 
 from .lanes import coalesce, cost, guess, is_dense, lane_of, lanes_in, loads_in
-from .raw import Patched, raw
+from .raw import Patched, accumulated, raw
 
 if TYPE_CHECKING:
     from .emitter import Emitter
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _UNROLLED_COST = 64
 _CHAINS = 4  # Independent accumulators, to hide the latency of each step.
 _CHAINED_COST = 48
-_LONG_SUM = 4096  # float32 sums longer than this are added up in blocks, to keep them accurate.
+_LONG_SUM, _BLOCK = 1024, 256  # Longer float sums are added up in blocks, to keep them accurate.
 
 
 def guarded(e: Emitter, term: When) -> Expr:
@@ -119,8 +119,7 @@ def _accumulate(
 ) -> None:
     """Adds each body to its total, with a partial sum for each block of a long axis."""
     if not counters:
-        # With the total second, a test for NaN does not wait for the step before.
-        e.store_all((total, apply(combine, body, total)) for total, body in bodies.items())
+        e.store_all((total, accumulated(combine, total, body)) for total, body in bodies.items())
         return
     first, *rest = counters
     sample = next(iter(bodies))
@@ -133,10 +132,12 @@ def _accumulate(
 
     if first.extent == 0:
         return
-    if not _needs_blocks(combine, sample, first.extent):
+    if not _needs_blocks(combine, sample, sizes.product(c.extent for c in counters)):
         steps(bodies, 0, first.extent)
         return
-    block, lane = _LONG_SUM // 16, lane_of(sample)
+    inner = sizes.product(counter.extent for counter in rest)
+    block = max(1, _BLOCK // max(1, inner)) if isinstance(inner, int) else 1
+    lane = lane_of(sample)
     with e.loop(sizes.ceil_divide(first.extent, block)) as outer:
         partials = [_accumulator(e, combine, sample, lane.width if lane else 1) for _ in bodies]
         steps(partials, outer * block, sizes.minimum(block, first.extent - outer * block))
@@ -144,7 +145,7 @@ def _accumulate(
 
 
 def _needs_blocks(combine: str, body: Expr, extent: Size) -> bool:
-    return combine == "add" and body.dtype.is_float and not sizes.at_most(extent, _LONG_SUM // 4)
+    return combine == "add" and body.dtype.is_float and not sizes.at_most(extent, _LONG_SUM)
 
 
 def _along_lanes(
@@ -173,7 +174,7 @@ def _along_lanes(
     step = Counter(f"{along.name}-", (extent - start) // lanes)
     _accumulate(e, combine, {total: vector(start + step.size * lanes)}, [*outer, step])
     if (rest := extent % lanes) == 0:
-        return _fold(e, combine, e.let(total))
+        return across_lanes(e, combine, e.let(total))
     last = vector(extent - lanes)
     if combine in ("add", "mul"):
         fresh = const(lanes_in(lanes), I32) >= const(lanes - rest, I32)
@@ -183,7 +184,7 @@ def _along_lanes(
         lambda: _accumulate(e, combine, {total: last}, outer),
         lambda: _one_by_one(e, combine, total, [*outer, along], body),
     )
-    return _fold(e, combine, e.let(total))
+    return across_lanes(e, combine, e.let(total))
 
 
 def _one_by_one(
@@ -196,7 +197,7 @@ def _one_by_one(
     e.store(total, apply("select", first, single, total))
 
 
-def _fold(e: Emitter, combine: str, vector: Expr) -> Expr:
+def across_lanes(e: Emitter, combine: str, vector: Expr) -> Expr:
     """Combine a vector's halves until one element is left."""
     while lane := lane_of(vector):
         vector, half = e.let(vector), lane.width // 2

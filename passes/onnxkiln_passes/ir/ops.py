@@ -327,9 +327,13 @@ def collapse(x: Value, combine: str, axes: Sequence[int]) -> Value:
     return squeeze(reduce(x, combine, axes), axes)
 
 
-def mean(x: Value, axes: Iterable[int]) -> Value:
-    axes = normalize_axes(axes, x.rank)
-    count = from_size(sizes.product(p.take(x.shape, axes)), widen(x).dtype)
+def mean_divisor(x: Value, axes: Sequence[int]) -> Size:
+    """At least one, so that the mean of nothing is zero."""
+    return sizes.maximum(sizes.product(p.take(x.shape, normalize_axes(axes, x.rank))), 1)
+
+
+def mean(x: Value, axes: Sequence[int]) -> Value:
+    count = from_size(mean_divisor(x, axes), widen(x).dtype)
     return demote(reduce(widen(x), "add", axes) / count, x.dtype)
 
 

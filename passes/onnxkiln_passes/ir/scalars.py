@@ -74,6 +74,7 @@ SCALARS: dict[str, Scalar] = {
     "shift_right": Scalar(np.right_shift, 2, "int uint"),
     "select": Scalar(np.where, 3, f"{_ANY} half opaque", symbolic=sizes.select),
     "pow": Scalar(np.power, 2),
+    "atan2": Scalar(np.arctan2, 2),
     "round": Scalar(np.rint),
     "erf": Scalar(_erf),
     "normal_cdf": Scalar(lambda x: np.vectorize(math.erfc, [x.dtype])(x * -math.sqrt(0.5)) / 2),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..ir import composites, sizes
+from ..ir import composites, ops, sizes
 from ..ir import primitives as p
 from ..ir.graph import Node, Value
 from ..ir.primitives import Axes
@@ -35,7 +35,8 @@ def _mean(x: Value) -> tuple[Value, Axes] | None:
     if isinstance(count, int):
         scaled = scaling(node)
         return found if scaled and _is_close(scaled[1] * count, 1, x) else None
-    return found if node.attrs["fn"] == "div" and _is_size(node.operands[1], count) else None
+    counts = any(_is_size(node.operands[1], n) for n in (count, ops.mean_divisor(*found)))
+    return found if node.attrs["fn"] == "div" and counts else None
 
 
 def _is_close(a: float, b: float, like: Value) -> bool:

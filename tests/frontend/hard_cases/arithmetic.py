@@ -263,16 +263,3 @@ CASES = (
     phase_of_a_steady_signal,
     nearest_resize_at_a_tie,
 )
-PENDING = (
-    tree_leaf_listed_repeatedly,
-    conv_counts_mask_exactly,
-    conv_ignores_outside_window,
-    equal_products_cancel,
-    exact_quotient_after_product,
-    mean_of_nothing_is_zero,
-    integer_power_is_exact,
-    integer_mean_does_not_wrap,
-    forest_tie_takes_first_class,
-    phase_of_a_steady_signal,
-    nearest_resize_at_a_tie,
-)

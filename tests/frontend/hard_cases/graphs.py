@@ -59,6 +59,13 @@ def attention_fully_masked_row():
     return model, {"q": q, "k": k, "v": v, "keep": keep}, [f32(weights @ v)]
 
 
+def attention_masked_row_of_nan_values():
+    """Weights of zero still multiply the values, so a NaN among those reaches a masked row."""
+    model, feeds, (y,) = attention_fully_masked_row()
+    feeds["v"][0, 1, 4, 3] = y[0, 1, :, 3] = np.nan
+    return model, feeds, [y]
+
+
 def resize_fractional_scale():
     """Resize maps coordinates with the given scale, not with the ratio of the rounded sizes."""
     x = normal(7, 1, 2, 5, 7)
@@ -314,6 +321,7 @@ def stale_value_info():
 CASES = (
     fused_intermediate_is_output,
     attention_fully_masked_row,
+    attention_masked_row_of_nan_values,
     resize_fractional_scale,
     average_pool_ceil_mode,
     conv_transpose_auto_pad,

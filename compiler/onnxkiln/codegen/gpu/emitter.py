@@ -30,7 +30,7 @@ from onnxkiln_runtime.gpu.commands import Fault
 from .. import tir
 from ..emitter import Emitter
 from ..lanes import coalesce
-from ..raw import Raw, multiply_add
+from ..raw import Raw, accumulated
 from ..tir import Tir
 from .plan import GpuPlan, Grid, Unfit
 from .scalars import Scalars, call, cast, small
@@ -144,11 +144,7 @@ class DeviceEmitter(Emitter):
         return self.variable(const(start, dtype))
 
     def accumulate(self, total: Load, value: Expr, combine: str = "add") -> None:
-        match combine, value:
-            case "add", Apply("mul", _, (a, b)):
-                self.store(total, multiply_add(a, b, total))
-            case _:
-                self.store(total, apply(combine, total, value))
+        self.store(total, accumulated(combine, total, value))
 
     def require_elements(self, term: Reduce) -> None:
         """The greatest or least of no int64 is a number that 32 bits do not hold."""

@@ -218,6 +218,12 @@ fn angle(y: f32, x: f32) -> f32 {
 
 fn other_side(x: f32) -> f32 { return kiln_sqrt((1.0 - x) * (1.0 + x)); }
 fn kiln_atan(x: f32) -> f32 { return with_sign(angle(kiln_min(abs(x), 1e30), 1.0), x); }
+fn kiln_atan2(y: f32, x: f32) -> f32 {
+  var turn = angle(kiln_abs(y), kiln_abs(x));
+  if (magnitude(y) == 0u || !is_finite(x)) { turn = select(PI / 4, 0.0, is_finite(y)); }
+  else if (!is_finite(y)) { turn = PI / 2; }
+  return nan_if(unordered(x, y), with_sign(select(turn, PI - turn, bitcast<i32>(x) < 0), y));
+}
 fn kiln_asin(x: f32) -> f32 { return with_sign(angle(abs(x), other_side(x)), x); }
 
 fn kiln_acos(x: f32) -> f32 {

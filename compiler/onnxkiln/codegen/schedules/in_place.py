@@ -15,7 +15,7 @@ from onnxkiln_passes.ir.sizes import Size
 from ..emitter import Emitter
 from ..plan import Plan, Stage, scratch
 from .products import has_dense_rows, is_addressable
-from .tile import Operands, Rows, Tile
+from .tile import LONG_DEPTH, Operands, Rows, Tile
 
 _MOST_ROWS, _LEAST_SIDE = 16, 128
 _STEPS, _PANELS = 8, 32  # What a task reads at a time.
@@ -28,7 +28,9 @@ def suits_in_place(plan: Plan, node: Node) -> Size:
     if not (fed and plain and is_addressable(a) and is_addressable(b)):
         return 0
     large = [sizes.less(_LEAST_SIDE - 1, side) for side in b.shape]
-    return sizes.all_of([*large, sizes.less(sizes.product(a.shape[:-1]), _MOST_ROWS + 1)])
+    few_rows = sizes.less_equal(sizes.product(a.shape[:-1]), _MOST_ROWS)
+    accurate = sizes.less_equal(b.shape[0], _STEPS * LONG_DEPTH)  # The sums are not in blocks.
+    return sizes.all_of([*large, few_rows, accurate])
 
 
 def add_in_place(plan: Plan, node: Node) -> None:
@@ -52,7 +54,7 @@ def add_in_place(plan: Plan, node: Node) -> None:
         with e.loops([sizes.ceil_divide(depth, _STEPS), count]) as (block, panel):
             top, left = block * _STEPS, start(panel)
             operands = Operands(
-                (e.index(sizes.minimum(_STEPS, depth - top)),),
+                (e.index(sizes.minimum(_STEPS, depth - top), _STEPS + 1),),
                 lambda i: lambda k: a[(*sizes.unravel(i, a.shape[:-1]), top + k[0])],
                 lambda k, j: b[top + k[0], left + j],
             )

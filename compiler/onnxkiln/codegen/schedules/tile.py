@@ -11,7 +11,8 @@ from operator import add
 
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.dtypes import DType
-from onnxkiln_passes.ir.expr import Expr, const
+from onnxkiln_passes.ir.evaluate import static
+from onnxkiln_passes.ir.expr import Buffer, Expr, const
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ..emitter import Emitter
@@ -22,6 +23,7 @@ from ..raw import multiply_add, raw
 _IN_FLIGHT = 8  # Independent sums that keep the multipliers busy: their latency times their number.
 _UNROLLED_DEPTH = 12
 _SHORT_DEPTH = 32
+LONG_DEPTH, BLOCK_DEPTH = 4608, 1024  # A longer float sum is added up in blocks.
 _IN_STEP = 12  # Vectors that hide the latency of an activation.
 _LINE = 64
 _ONES = 0x0001_0001
@@ -255,11 +257,13 @@ class Tile:
                     if (n + 1) % group == 0:
                         e.store(total, total + raw("dot_pairs", half, const(_ONES, self.dtype)))
 
-        for steps in self.steps(e, operands.depth):
-            for n, k in enumerate(steps):
-                if operands.prefetch and n % 2 == 0 and height > 1:
-                    operands.prefetch(number, sizes.ravel(k, operands.depth))
-                step(k, partial(operands.right, k), n, self.group)
+        for corner, depth in self._blocks(e, operands.depth, sums):
+            for steps in self.steps(e, depth):
+                for n, within in enumerate(steps):
+                    k = tuple(map(add, corner, within))
+                    if operands.prefetch and n % 2 == 0 and height > 1:
+                        operands.prefetch(number, sizes.ravel(k, operands.depth))
+                    step(k, partial(operands.right, k), n, self.group)
         for k, right in operands.further() if operands.further else ():
             step(k, right, 0, min(self.group, 1))
         return [
@@ -269,6 +273,33 @@ class Tile:
             ]
             for i in range(height)
         ]
+
+    def _blocks(self, e: Emitter, depth: Shape, sums: Buffer) -> Iterator[tuple[Shape, Shape]]:
+        """Opens loops over the blocks of a long float sum, and yields each one's start and shape.
+
+        A block's `sums` start from zero, so that their rounding errors stay small.
+        """
+        if not self.dtype.is_float or sizes.at_most(sizes.product(depth), LONG_DEPTH):
+            yield (0,) * len(depth), depth
+            return
+        inners = (depth[k:] for k in range(1, len(depth) + 1))
+        inner = next(x for x in inners if sizes.at_most(sizes.product(x), BLOCK_DEPTH))
+        *outer, length = depth[: len(depth) - len(inner)]
+        stride = BLOCK_DEPTH // int(sizes.interval(sizes.product(inner))[1])
+        chains, height, _ = static(sums.shape)
+        cells = list(product(range(chains), range(height), self.columns()))
+        zero = const(0, self.dtype)
+        totals = e.local(self.dtype, chains, height, self.width)
+        for cell in cells:
+            e.store(totals[cell], zero)
+        with e.loops([*outer, sizes.ceil_divide(length, stride)]) as (*lead, block):
+            count = e.index(sizes.minimum(stride, length - block * stride), stride + 1)
+            yield (*lead, block * stride, *[0] * len(inner)), (*[1] * len(outer), count, *inner)
+            for cell in cells:
+                e.store(totals[cell], totals[cell] + sums[cell])
+                e.store(sums[cell], zero)
+        for cell in cells:
+            e.store(sums[cell], totals[cell])
 
     def _multiply_add(self, left: Expr, right: Expr, total: Expr) -> Expr:
         if self.run == 4:

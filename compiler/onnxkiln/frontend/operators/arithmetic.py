@@ -6,7 +6,7 @@ import math
 from functools import partial, reduce
 
 from onnxkiln_passes.ir import composites, ops
-from onnxkiln_passes.ir.dtypes import F32, F64, U32, U64
+from onnxkiln_passes.ir.dtypes import F32, F64, I64, U32, U64
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 
@@ -92,10 +92,29 @@ def erf(x: Value) -> Value:
     return like(ops.apply("erf", as_float(x)), x)
 
 
+def _whole_power(x: Value, exponent: Value) -> Value:
+    """By squaring. Only 0, 1 and -1 have a 64th power that fits, or a whole negative power."""
+    beyond = (exponent < 0) | (exponent > 63)
+    exponent = ops.where(beyond, 2 + (exponent & 1), exponent)
+    result, square = ops.where(beyond & (abs(x) > 1), ops.constant(0, x.dtype), 1), x
+    for shift in range(6):
+        result = ops.where(ops.equal(exponent & 1 << shift, 0), result, result * square)
+        square = square * square
+    return result
+
+
 @converts("Pow")
 def power(x: Value, exponent: Value) -> Value:
+    if x.dtype.is_integer and exponent.dtype.is_integer:
+        return _whole_power(x, exponent.astype(I64))
     base = as_float(x)
-    return like(ops.apply("pow", base, exponent.astype(base.dtype)), x)
+    result = like(ops.apply("pow", base, exponent.astype(base.dtype)), x)
+    if not x.dtype.is_integer:
+        return result
+    whole = exponent.astype(I64)
+    return ops.where(
+        ops.equal(whole.astype(F64), exponent.astype(F64)), _whole_power(x, whole), result
+    )
 
 
 @converts("Mod")

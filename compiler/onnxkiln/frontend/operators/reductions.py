@@ -36,13 +36,28 @@ def _l2(x: Value, axes: Sequence[int]) -> Value:
     return like(ops.sqrt(sum_over(wide * wide, axes)), x)
 
 
+def _mean(x: Value, axes: Sequence[int]) -> Value:
+    """Zero for no elements. A mean of integers is truncated, and its sum never wraps."""
+    if not x.dtype.is_integer:
+        return ops.mean(x, axes)
+    wide = x if x.dtype.itemsize == 8 else x.astype(I64)
+    count = ops.from_size(ops.mean_divisor(x, axes), wide.dtype)
+    if x.dtype.itemsize < 8:
+        return (sum_over(wide, axes) / count).astype(x.dtype)
+    rests = sum_over(ops.apply("rem", x, count), axes)
+    whole, rest = sum_over(x / count, axes) + rests / count, ops.apply("rem", rests, count)
+    if x.dtype.kind == "uint":
+        return whole
+    return whole + ((whole < 0) & (rest > 0)).astype(I64) - ((whole > 0) & (rest < 0)).astype(I64)
+
+
 _REDUCERS: dict[str, Reducer] = {
     "ReduceL1": lambda x, axes: sum_over(abs(x), axes),
     "ReduceL2": _l2,
     "ReduceLogSum": lambda x, axes: like(ops.log(sum_over(as_float(x), axes)), x),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": lambda x, axes: ops.reduce(x, "max", axes),
-    "ReduceMean": ops.mean,
+    "ReduceMean": _mean,
     "ReduceMin": lambda x, axes: ops.reduce(x, "min", axes),
     "ReduceProd": lambda x, axes: ops.reduce(x, "mul", axes),
     "ReduceSum": sum_over,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from onnxkiln_passes.ir import control, ops
+from onnxkiln_passes.ir import control, ops, sizes
 from onnxkiln_passes.ir.dtypes import F32, F64, I64
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
@@ -19,6 +19,13 @@ from ..registry import Static, converts
 from .arithmetic import like
 from .reductions import sum_over
 
+_TRANSFORMATIONS = (
+    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
+    *("align_corners", "asymmetric", "tf_crop_and_resize"),
+)
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple")
+_TIE = 1e-6  # A float32 coordinate this near a half is one, as in ONNX Runtime.
+
 
 def _floor(x: Value) -> Value:
     return ops.apply("floor", x)
@@ -26,6 +33,11 @@ def _floor(x: Value) -> Value:
 
 def _number(x: Value) -> float | None:
     return None if x.data is None else float(x.data)
+
+
+def _weighted(x: Value, weight: Value) -> Value:
+    """A neighbour of no weight does not count: it could be a NaN of another channel or image."""
+    return ops.where(ops.equal(weight, 0), 0, x) * weight
 
 
 def cubic_weight(distance: Value, a: float) -> Value:
@@ -42,6 +54,7 @@ class _Axis:
     after: Size
     scale: Value  # A float32 scalar, as are the ends of the region.
     region: tuple[Value, Value]
+    is_sized: bool  # Whether the scale is exactly `after / before`.
 
 
 @dataclass(frozen=True)
@@ -53,6 +66,16 @@ class _Method:
     extrapolation_value: float = 0.0
     mode: str = "nearest"
     nearest_mode: str = "round_prefer_floor"
+
+    def __post_init__(self) -> None:
+        transformation, rounding = self.coordinate_transformation_mode, self.nearest_mode
+        require(
+            transformation in _TRANSFORMATIONS,
+            f"{transformation!r} is not a coordinate transformation",
+        )
+        require(
+            self.mode != "nearest" or rounding in _ROUNDINGS, f"{rounding!r} is not a way to round"
+        )
 
     @property
     def crops(self) -> bool:
@@ -77,21 +100,50 @@ class _Method:
             case "tf_crop_and_resize":
                 spaced = start * (before - 1) + place * (end - start) * (before - 1) / (after - 1)
                 return ops.where(after > 1, spaced, (start + end) * (before - 1) / 2)
-            case other:
-                require(other == "asymmetric", f"{other!r} is not a coordinate transformation")
-                return place / scale
+        return place / scale
+
+    def exact_sources(self, axis: _Axis) -> tuple[Value, Size]:
+        """The same for an axis that `is_sized`, as numerators and their denominator."""
+        place, before, after = ramp(axis.after), axis.before, sizes.maximum(axis.after, 1)
+        centre = (2 * place + 1) * ops.from_size(before)
+        match self.coordinate_transformation_mode:
+            case "half_pixel" | "half_pixel_symmetric":
+                return centre - ops.from_size(after), 2 * after
+            case "pytorch_half_pixel":
+                return (centre - ops.from_size(after)) * ops.from_size(
+                    sizes.less(1, after)
+                ), 2 * after
+            case "tf_half_pixel_for_nn":
+                return centre, 2 * after
+            case "align_corners":
+                return place * ops.from_size(before - 1), sizes.maximum(after - 1, 1)
+        return place * ops.from_size(before), after
+
+    def nearest(self, axis: _Axis) -> Value:
+        """The position that each element of the output copies."""
+        if axis.is_sized and not self.crops and self.nearest_mode != "simple":
+            numerator, unit = self.exact_sources(axis)
+            rounding = {
+                "floor": 0,
+                "ceil": unit - 1,
+                "round_prefer_floor": (unit - 1) // 2,
+                "round_prefer_ceil": unit // 2,
+            }
+            return (numerator + ops.from_size(rounding[self.nearest_mode])) / ops.from_size(unit)
+        place = self.rounded(self.sources(axis), axis.scale)
+        if not self.crops and axis.scale.data is None:
+            return ops.where(ops.equal(axis.scale, 1), ramp(axis.after).astype(F32), place)
+        return place
 
     def rounded(self, source: Value, scale: Value) -> Value:
         match self.nearest_mode:
             case "simple":  # ONNX Runtime's name for the one way before opset 11.
                 return ops.where(scale < 1, ops.apply("ceil", source), _floor(source))
             case "round_prefer_floor":
-                return ops.apply("ceil", source - 0.5)
+                return _floor(source) + (source - _floor(source) > 0.5 + _TIE).astype(F32)
             case "round_prefer_ceil":
-                return _floor(source + 0.5)
-            case other:
-                require(other in ("floor", "ceil"), f"{other!r} is not a way to round")
-                return ops.apply(other, source)
+                return _floor(source) + (source - _floor(source) > 0.5 - _TIE).astype(F32)
+        return ops.apply(self.nearest_mode, source)
 
     def repeats(self, axis: _Axis) -> int | None:
         """How often each element is repeated, if that is all that happens to this axis."""
@@ -117,19 +169,16 @@ class _Method:
         def read(place: Value) -> Value:
             return ops.gather(x, ops.clamp(place.astype(I64), 0, last), axis=at)
 
-        source = self.sources(axis)
         if self.mode == "nearest":
-            place = self.rounded(source, axis.scale)
-            if not self.crops and axis.scale.data is None:
-                place = ops.where(ops.equal(axis.scale, 1), ramp(axis.after).astype(F32), place)
-            return read(place)
+            return read(self.nearest(axis))
+        source = self.sources(axis)
         if self.mode == "linear" and not self.antialias:
             source = ops.clamp(source, 0, last.astype(F32))
             share = along(source - _floor(source), at, x.rank).astype(x.dtype)
-            return read(_floor(source)) * (1 - share) + read(_floor(source) + 1) * share
+            return read(_floor(source)) * (1 - share) + _weighted(read(_floor(source) + 1), share)
         places, weights = self._taps(ops.unsqueeze(source, [1]), axis)
         weights = ops.reshape(weights, [*weights.shape, *[1] * (x.rank - 1 - at)])
-        return ops.collapse(read(places) * weights.astype(x.dtype), "add", [at + 1])
+        return ops.collapse(_weighted(read(places), weights.astype(x.dtype)), "add", [at + 1])
 
     def _taps(self, source: Value, axis: _Axis) -> tuple[Value, Value]:
         """The positions and weights that make each element of the output."""
@@ -196,7 +245,9 @@ def resize(
     if roi is None or not method.crops:
         roi = ops.constant([0] * count + [1] * count, F32)
     ends = [element(ops.require_shape(roi.astype(F32), [2 * count]), k) for k in range(2 * count)]
-    plans = list(map(_Axis, axes, before, after, factors, zip(ends, ends[count:])))
+    is_sized = bool(shape) and keep_aspect_ratio_policy == "stretch"
+    regions = zip(ends, ends[count:])
+    plans = [_Axis(*fields, is_sized) for fields in zip(axes, before, after, factors, regions)]
 
     interpolates = method.mode != "nearest"
     y = x.astype(F32) if interpolates and x.dtype is not F64 else x

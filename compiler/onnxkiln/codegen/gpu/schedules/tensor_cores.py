@@ -48,7 +48,7 @@ def tensor_core_grid(plan: GpuPlan, product: Product, active: Size, dtype: DType
         top, side_start = warp_row * down * _ROWS, warp_column * along * _COLUMNS
         staged = [e.shared(U32, lines, _STAGED_WORDS + _PADDING) for lines in (height, width)]
         sums = e.zeros(F32, down * along * 4)
-        with e.loop(sizes.ceil_divide(product.depth, _STAGED_WORDS * packing)) as stage:
+        for stage in tile.stages(sums, _STAGED_WORDS * packing):
             for side, memory in enumerate(staged):
                 for line, word in tile.shares(side, thread, threads, _STAGED_WORDS):
                     first = (stage * _STAGED_WORDS + word) * packing

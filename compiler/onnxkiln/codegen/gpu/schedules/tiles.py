@@ -8,10 +8,12 @@ from itertools import product as pairs
 from typing import NamedTuple
 
 from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.evaluate import static
 from onnxkiln_passes.ir.expr import Buffer, Expr, const, grid, when
 from onnxkiln_passes.ir.sizes import Counter, Shape, Size
 
 from ...lanes import is_dense, loads_in
+from ...schedules.tile import BLOCK_DEPTH, LONG_DEPTH
 from ..emitter import DeviceEmitter
 from ..plan import THREADS, GpuPlan, Grid
 
@@ -81,6 +83,24 @@ class Tile:
             else:
                 yield sizes.unravel(start + thread, (lines, depth))
 
+    def stages(self, sums: Buffer, depth: int) -> Iterator[Size]:
+        """Opens a loop over slices of this `depth`. A long float sum is added up in blocks."""
+        e, count = self.e, sizes.ceil_divide(self.product.depth, depth)
+        if not sums.dtype.is_float or sizes.at_most(self.product.depth, LONG_DEPTH):
+            with e.loop(count) as stage:
+                yield stage
+            return
+        (length,), run = static(sums.shape), BLOCK_DEPTH // depth
+        totals = e.zeros(sums.dtype, length)
+        with e.loop(sizes.ceil_divide(count, run)) as block:
+            with e.loop(sizes.minimum(run, count - block * run)) as stage:
+                yield e.index(block * run + stage, count)
+            for n in range(length):
+                e.store(totals[n], totals[n] + sums[n])
+                e.store(sums[n], const(0, sums.dtype))
+        for n in range(length):
+            e.store(sums[n], totals[n])
+
     def store(self, plan: GpuPlan, sums: Buffer, place: Callable[[Size], Shape]) -> None:
         """Finishes each of a thread's sums, whose row and column in the tile `place` gives."""
         e, (count,) = self.e, sums.shape
@@ -115,7 +135,7 @@ def tiled_grid(plan: GpuPlan, product: Product, active: Size, tf32: bool | None)
         # The extra element spreads a column over the memory's banks.
         staged = [e.shared(dtype, _DEPTH, count * _SIDE + 1) for count in counts]
         sums = e.zeros(dtype, down * along)
-        with e.loop(sizes.ceil_divide(product.depth, _DEPTH)) as stage:
+        for stage in tile.stages(sums, _DEPTH):
             for side, memory in enumerate(staged):
                 for line, k in tile.shares(side, thread, THREADS, _DEPTH):
                     value = tile.element(side, line, stage * _DEPTH + k)

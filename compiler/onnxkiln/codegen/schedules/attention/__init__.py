@@ -21,7 +21,7 @@ from ...approximations import exp_flushed
 from ...emitter import Emitter
 from ...lanes import guess
 from ...plan import THREADS, Plan, Stage, scratch
-from ...raw import raw
+from ...raw import multiply_add, raw
 from ..loops import materialize
 from ..products import addressable
 from ..tile import Operands, Rows, Tile
@@ -221,7 +221,7 @@ class _Attention:
         )
         with e.loop(sizes.ceil_divide(keys, self.block)) as block:
             start = block * self.block
-            count = e.index(sizes.minimum(self.block, keys - start))
+            count = e.index(sizes.minimum(self.block, keys - start), self.block + 1)
 
             def keep_scores(rows: Rows) -> None:
                 for (key, dots), column in product(rows, columns):
@@ -247,7 +247,7 @@ class _Attention:
             def add_values(rows: Rows) -> None:
                 for (feature, mixed), column in product(rows, columns):
                     place = self.sums[feature, column]
-                    e.store(place, place * decay[column] + mixed(column))
+                    e.store(place, multiply_add(place, decay[column], mixed(column)))
 
             for column in columns:
                 e.store(peak[column], highest[column])

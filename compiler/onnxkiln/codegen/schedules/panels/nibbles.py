@@ -97,8 +97,9 @@ class Nibbles:
                     level, part = (bits & 15 << 4 * place).astype(F32), parts[place, j]
                     e.store(part, a * level if step < _IN_A_HALF else multiply_add(a, level, part))
             for j in tile.columns():
-                low, high = (parts[p + 1, j] * (1 / 16) + parts[p, j] for p in (0, 2))
-                total = high * (1 / 256) + (read(self.offset, start, j) * wholes[block] + low)
+                low, high = (multiply_add(parts[p + 1, j], 1 / 16, parts[p, j]) for p in (0, 2))
+                shifted = multiply_add(read(self.offset, start, j), wholes[block], low)
+                total = multiply_add(high, 1 / 256, shifted)
                 e.store(totals[j], multiply_add(total, read(self.scale, start, j), totals[j]))
         return totals.__getitem__
 

@@ -21,7 +21,8 @@ def winograd(plan: Plan) -> bool:
     node = sole_anchor(plan, primitives.conv)
     if not node or node.attrs["groups"] != 1 or not plan.kernel.is_constant(node.operands[1]):
         return False
-    if not (node.result.dtype is F32 or _stays_exact(plan, node)):
+    may_round = node.result.dtype is F32 and not plan.kernel.has_designed_filters
+    if not (may_round or _stays_exact(plan, node)):
         return False
     if not (axes := choose_axes(plan, node)):
         return False

@@ -36,6 +36,7 @@ class Axis:
     pieces: int
     stride: int
     dilation: int
+    length: int  # Of the whole filter.
 
     @property
     def points(self) -> int:
@@ -53,6 +54,11 @@ class Axis:
         """For each piece, the taps of the whole filter that it holds."""
         taps = np.arange(self.pieces * self.taps)
         return taps.reshape(self.pieces, self.taps, order="C" if self.stride == 1 else "F")
+
+    @property
+    def shared_taps(self) -> int:
+        """How many taps every piece has. Zeros make up the rest."""
+        return int((self.tap_table() < self.length).all(axis=0).sum())
 
     def source(self, output: Size, piece: Size, point: Size) -> Size:
         """Where in the padded input a point lies, in the patch that starts at `output`."""
@@ -76,11 +82,13 @@ def copies_phases(axes: Sequence[Axis], channels: int, lanes: int) -> bool:
 def _options(length: int, stride: int, dilation: int) -> Iterator[Axis]:
     if stride > 1 and dilation > 1:
         return
-    yield Axis(ToomCook(1, 1), length, stride, dilation if length > 1 else 1)  # Not transformed.
+    untransformed = ToomCook(1, 1)
+    yield Axis(untransformed, length, stride, dilation if length > 1 else 1, length)
     for points in POINT_COUNTS if length > stride else ():
         for pieces in range(1, -(-length // 3) + 1) if stride == 1 else [stride]:
-            if (taps := -(-length // pieces)) < points:
-                yield Axis(ToomCook(taps, points), pieces, stride, dilation)
+            axis = Axis(ToomCook(-(-length // pieces), points), pieces, stride, dilation, length)
+            if axis.taps < points and axis.shared_taps:
+                yield axis
 
 
 def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:

@@ -5,24 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from itertools import product
-from operator import add
+from functools import partial
 
 from onnxkiln_passes.ir import primitives, sizes
-from onnxkiln_passes.ir.dtypes import F32, DType
-from onnxkiln_passes.ir.expr import Expr, Formula, const, grid, when, within
+from onnxkiln_passes.ir.dtypes import BOOL, F32, DType
+from onnxkiln_passes.ir.expr import Expr, Formula, Load, const, grid, when, within
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...emitter import Emitter
 from ...lanes import cost, guess, lane_of, lanes_in
-from ...plan import Plan, Stage
+from ...plan import Plan, Stage, scratch
 from ..loops import materialize
 from ..products import has_dense_rows
 from ..split import Split
 from ..tile import Tile
 from .choice import Axis, copies_phases
+from .direct import Direct
+from .evenness import is_even
 from .filters import Filters
 from .toom_cook import ToomCook
 
@@ -37,6 +37,10 @@ class _Input:
     before: Shape
     axes: Sequence[Axis]
 
+    def place(self, corner: Shape, piece: Shape, point: Sequence[Size]) -> list[Size]:
+        steps = zip(self.axes, corner[1:], piece, point, self.before)
+        return [axis.source(i, p, k) - pad for axis, i, p, k, pad in steps]
+
 
 class Patches:
     def __init__(self, plan: Plan, node: Node, axes: Sequence[Axis]) -> None:
@@ -49,8 +53,9 @@ class Patches:
         self.grid = (batch, *(axis.patches(size) for axis, size in zip(self.axes, self.space)))
         self.filters = Filters(plan, node, self.axes, self.tile)
         self.input = self._input()
-        if self.exact:  # Otherwise the filters as given are kept too, for `_redo`.
-            plan.replaced.add((node, 1))
+        self.direct = None if self.exact else Direct(plan, node, axes, self.tile)
+        self.even = scratch("even", BOOL, self.filters.block)
+        plan.replaced.add((node, 1))
 
     def _input(self) -> _Input:
         x, before = (
@@ -68,7 +73,7 @@ class Patches:
             place = [axis.source(j, phase, 0) - p for axis, j, phase, p in phases]
             return when(within(place, x.shape[1:-1]), x[(i[0], *place, i[-1])], const(0, F32))
 
-        plain = [Axis(axis.rule, 1, 1, axis.dilation) for axis in self.axes]
+        plain = [Axis(axis.rule, 1, 1, axis.dilation, axis.taps) for axis in self.axes]
         space = [a.source(n * a.outputs, 0, a.taps - 1) for a, n in zip(plain, self.grid[1:])]
         pieces = [axis.pieces for axis in self.axes]
         split = materialize(
@@ -86,7 +91,10 @@ class Patches:
         def body(e: Emitter, task: Size) -> None:
             _, first, rows, first_panel, panels = split.share(e, task)
             with e.loop(rows) as row:
-                self._transform_input(e, row, self._corner(e, first + row))
+                corner = self._corner(e, first + row)
+                if self.direct:
+                    e.store(self.even[row], self._is_even(e, corner))
+                self._transform_input(e, row, corner)
             with e.loop(panels) as step:
                 panel = e.index(first_panel + step, self.filters.across)
                 self.filters.multiply(e, panel, rows, count)
@@ -95,14 +103,28 @@ class Patches:
 
         cycles = self.filters.points * tile.cycles(count, self.filters.depth + 8, self.columns)
         flops = 2 * tile.run * self.filters.points * count * self.filters.depth * self.columns
-        self.plan.stages.append(
-            Stage(split.tasks, cycles, body, [self.filters.patches, self.filters.products], flops)
-        )
+        memory = [self.filters.patches, self.filters.products]
+        memory += [self.even, self.direct.pixels] if self.direct else []
+        self.plan.stages.append(Stage(split.tasks, cycles, body, memory, flops))
 
     def _corner(self, e: Emitter, number: Size) -> Shape:
         """The batch index and first output position of a patch."""
         batch, *place = map(e.index, sizes.unravel(number, self.grid), self.grid)
         return (batch, *(axis.first_output(i) for axis, i in zip(self.axes, place)))
+
+    def _is_even(self, e: Emitter, corner: Shape) -> Expr:
+        def pixel(piece: Shape, point: Shape) -> Shape:
+            return (corner[0], *self.input.place(corner, piece, point))
+
+        pieces = tuple(axis.pieces for axis in self.input.axes)
+        return is_even(e, self.axes, self.input.values, pieces, pixel, self._outputs(e, corner))
+
+    def _outputs(self, e: Emitter, corner: Shape) -> Shape:
+        """How many of a patch's outputs lie inside the result, along each axis."""
+        return tuple(
+            e.index(sizes.clamp(sizes.ceil_divide(size - first, axis.dilation), 0, axis.outputs))
+            for axis, size, first in zip(self.axes, self.space, corner[1:])
+        )
 
     def _transform_input(self, e: Emitter, row: Size, corner: Shape) -> None:
         source, rules = self.input.values, [axis.rule for axis in self.axes]
@@ -110,10 +132,7 @@ class Patches:
         pieces = [axis.pieces for axis in self.input.axes]
         with e.loops(pieces) as piece:
             start = sizes.ravel(piece, pieces) * channels
-
-            def place(point: Sequence[Size]) -> list[Size]:
-                steps = zip(self.input.axes, corner[1:], piece, point, self.input.before)
-                return [axis.source(i, p, k) - pad for axis, i, p, k, pad in steps]
+            place = partial(self.input.place, corner, piece)
 
             def transform(guarded: bool) -> None:
                 def channel(step: Size) -> None:
@@ -143,32 +162,30 @@ class Patches:
             e.choose(margins, lambda: transform(False), lambda: transform(True))
 
     def _finish(self, e: Emitter, row: Size, corner: Shape, panel: Size) -> None:
-        if self.exact:
+        if not self.direct:
             self._transform_output(e, row, corner, panel)
             return
-        # Every element of a patch reaches the first, second or last point of each axis.
-        counts = [axis.points for axis in self.axes]
-        points = product(*(sorted({0, 1 % count, count - 1}) for count in counts))
-        total = reduce(add, (self.filters.product(sizes.ravel(p, counts), row, 0) for p in points))
-        with e.when(abs(total) < math.inf):
+        with e.when(self.even[row]):
             self._transform_output(e, row, corner, panel)
         with e.otherwise():
-            self._redo(e, corner, panel)
+            self._convolve_directly(e, self.direct, row, corner, panel)
 
-    def _redo(self, e: Emitter, corner: Shape, panel: Size) -> None:
-        """The transforms spread an infinity or NaN over the patch, so it is convolved directly."""
-        direct = self.plan.kernel.formulas[self.node.result]
-        with e.loops([axis.outputs for axis in self.axes]) as offset:
-            place = self._output_place(corner, offset)
+    def _convolve_directly(
+        self, e: Emitter, direct: Direct, row: Size, corner: Shape, panel: Size
+    ) -> None:
+        def total(output: Size, column: Size) -> Load:
+            return self.filters.product(output, row, column)
+
+        direct.convolve(e, corner, panel, total)
+        with e.loops(self._outputs(e, corner)) as offset:
+            place, output = self._output_place(corner, offset), sizes.ravel(offset, direct.outputs)
 
             def store(columns: Sequence[tuple[Size, Size]]) -> None:
-                index = (corner[0], *place, columns[0][1])
-                e.store(*self.plan.kernel.finish(index, e.let(direct[index])))
+                ((inside, column),) = columns
+                index = (corner[0], *place, column)
+                e.store(*self.plan.kernel.finish(index, total(output, inside)))
 
-            e.choose(
-                [size - 1 - i for size, i in zip(self.space, place)],
-                lambda: self.tile.each_column(e, panel, self.columns, store, unrolled=False),
-            )
+            self.tile.each_column(e, panel, self.columns, store, unrolled=False)
 
     def _output_place(self, corner: Shape, offset: Sequence[Size]) -> list[Size]:
         return [i + k * axis.dilation for axis, i, k in zip(self.axes, corner[1:], offset)]

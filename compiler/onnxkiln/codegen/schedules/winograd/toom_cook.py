@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
 from onnxkiln_passes.ir.dtypes import Array
 from onnxkiln_passes.ir.expr import Expr
+
+from ...raw import multiply_add
 
 # For each number of products, the points that lose the least accuracy and are exact in binary.
 _PAIRS = {1: (), 4: (1.0,), 6: (0.625, 1.5), 8: (1.0, 2.0, 0.5)}
@@ -23,8 +24,16 @@ POINT_COUNTS = (4, 6, 8)
 def _combine(weights: Sequence[float] | Array, values: Sequence[Expr]) -> Expr:
     terms = sorted(((float(w), x) for w, x in zip(weights, values) if w), key=lambda t: t[0] != 1)
     (weight, first), *rest = terms
-    start = first if weight == 1 else first * weight
-    return reduce(lambda total, t: total + t[1] if t[0] == 1 else t[1] * t[0] + total, rest, start)
+    total = first if weight == 1 else first * weight
+    for weight, x in rest:
+        total = (
+            total + x
+            if weight == 1
+            else total - x
+            if weight == -1
+            else multiply_add(x, weight, total)
+        )
+    return total
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,7 @@ class ToomCook:
         results = [_combine(vanishing(0), x)]
         for p in _PAIRS[self.points]:
             odd, even = (_combine(vanishing(p, -p), x[shift:]) for shift in (0, 1))
-            results += [even + odd, even - odd] if p == 1 else [odd * p + even, odd * -p + even]
+            results += [_combine([1, sign * p], [even, odd]) for sign in (1, -1)]
         return [*results, _combine(vanishing(), x)]
 
     def transform_output(self, m: Sequence[Expr]) -> list[Expr]:

@@ -176,11 +176,12 @@ def predict(x: Value, forest: Forest, votes: Votes, targets: int, combine: str) 
     for row, group in zip(members, groups):
         row[: len(group)] = group
 
+    # In float64 a sum of float32 votes does not depend on their order, so equal votes tie.
     neutral = identity(combine, x.dtype)
-    weights = np.full((silent + 1, width), neutral, x.dtype.storage)
+    weights = np.full((silent + 1, width), neutral, np.float64)
     ufunc: Any = SCALARS[combine].numpy
     ufunc.at(weights, (votes.leaf, votes.target % width), votes.weight)
     operands = keys, table, ops.constant(roots[members], table.dtype), ops.constant(weights)
     total = decision_trees.forest(*operands, depth=len(levels) - 1, combine=combine)
-    total = ops.reshape(total, (x.shape[0], targets))
+    total = ops.reshape(total.astype(x.dtype), (x.shape[0], targets))
     return total if combine == "add" else ops.where(ops.equal(total, neutral), 0, total)

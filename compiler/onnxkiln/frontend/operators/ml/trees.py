@@ -101,7 +101,11 @@ def tree_ensemble_regressor(
     **attributes: Any,
 ) -> Value:
     x = _features(x)
-    scores = _aggregate(x, *_read_by_ids(x, attributes, "target"), n_targets, aggregate_function)
+    forest, votes = _read_by_ids(x, attributes, "target")
+    if n_targets == 1:  # skl2onnx may list a leaf many times. ONNX Runtime counts the first.
+        first = np.unique(votes.leaf, return_index=True)[1]
+        votes = Votes(*(column[first] for column in votes))
+    scores = _aggregate(x, forest, votes, n_targets, aggregate_function)
     (base,) = _columns(attributes, np.float64, "base_values")
     return transform(_plus_base(scores, base), post_transform).astype(F32)
 
