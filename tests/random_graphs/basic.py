@@ -145,7 +145,9 @@ def is_clear(g, distance, *operands, margin=1e-3):
 
 
 def arithmetic(g, x):
-    """Scales and shifts, of the kind that passes like to fold."""
+    """Scales and shifts, of the kind that passes like to fold, perhaps after a count."""
+    if g.whole and x.rank and g.chance(0.6):
+        x = apply(g, "MatMul", x, g.weights([x.shape[-1], g.size()]))
     for _ in range(g.below(4)):
         amounts = g.rng.choice([3, 7, 10, 0.1, 0.3, -5], g.pick((), x.shape[-1:]))
         x = apply(g, g.pick("Mul", "Div", "Add"), x, g.constant(amounts))
