@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 import onnxkiln
@@ -60,6 +61,13 @@ class Interpreted:
         results = interpret(self.imported.function, arrays, host)
         typed = (x.view(native_type(value.dtype.name)) for x, value in zip(results, body.results))
         return [ports.from_native(port, typed, table) for port in self.imported.outputs]
+
+
+def each(names, cases, compiled=1):
+    """Interprets every case. The last few are also compiled, among the long tests."""
+    rows = [case if "," in names else (case,) for case in cases]
+    slow = [pytest.param(Compiled, *row, marks=pytest.mark.long) for row in rows[::-1][:compiled]]
+    return pytest.mark.parametrize(f"engine,{names}", [(Interpreted, *row) for row in rows] + slow)
 
 
 def normal(*shape, seed=0):

@@ -1,8 +1,19 @@
 """Mixtures of experts and bitsandbytes weights, with random attributes."""
 
+from itertools import product
+
 import numpy as np
 import pytest
-from formats.engines import MICROSOFT, Compiled, Reference, assert_close, integers, normal, one_node
+from formats.engines import (
+    MICROSOFT,
+    Compiled,
+    Reference,
+    assert_close,
+    each,
+    integers,
+    normal,
+    one_node,
+)
 
 import onnxkiln
 
@@ -36,7 +47,7 @@ def assert_mixes_alike(engine, model, feeds, tolerance=2e-5):
         assert_close(ours(feeds), theirs(feeds), tolerance=tolerance)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@each("seed", range(8), compiled=2)
 def test_mixture(engine, seed):
     rng = np.random.default_rng(seed)
     attrs = random_attributes(rng)
@@ -77,9 +88,7 @@ def quantised_mixture(bits, block, zeros, dtype="f4", experts=4, hidden=64, inne
     return one_node("QMoE", *inputs, fed=(0, 1), domain=MICROSOFT, **attrs)
 
 
-@pytest.mark.parametrize("zeros", [False, True])
-@pytest.mark.parametrize("block", [0, 32])
-@pytest.mark.parametrize("bits", [2, 4, 8])
+@each("bits,block,zeros", product([2, 8, 4], [0, 32], [False, True]), compiled=3)
 def test_quantised_mixture(engine, bits, block, zeros):
     attrs = random_attributes(np.random.default_rng([bits, block, zeros]))
     # ONNX Runtime rounds the activations to 8 bits for blocks of 8-bit weights.
@@ -87,13 +96,13 @@ def test_quantised_mixture(engine, bits, block, zeros):
     assert_mixes_alike(engine, *quantised_mixture(bits, block, zeros, **attrs), tolerance)
 
 
-@pytest.mark.parametrize("bits", [3, 4])
+@each("bits", [3, 4])
 def test_quantised_mixture_in_half_precision(engine, bits):
     attrs = {"activation_type": "swiglu", "swiglu_fusion": 1, "weights_prepacked": 0, "k": 2}
     assert_mixes_alike(engine, *quantised_mixture(bits, 32, False, "f2", **attrs), 2e-3)
 
 
-@pytest.mark.parametrize("normalize", [0, 1])
+@each("normalize", [0, 1])
 def test_separate_weights_for_mixing(engine, normalize):
     model, feeds = quantised_mixture(4, 16, False, k=2, normalize_routing_weights=normalize)
     model.graph.node[0].input.extend(["", "shares"])
@@ -103,7 +112,7 @@ def test_separate_weights_for_mixing(engine, normalize):
     assert_close(engine(model)(feeds), Reference(model)(feeds))
 
 
-@pytest.mark.parametrize("form", ["fc3", "halves", "silu"])
+@each("form", ["fc3", "halves", "silu"])
 def test_gates_that_are_not_interleaved(engine, form):
     """ONNX Runtime's CPU kernel takes only interleaved ones."""
     tokens, gates, down = (normal(7, 16), normal(7, 3)), normal(3, 24, 16), normal(3, 16, 12)
@@ -127,9 +136,7 @@ def bnb4(n, k, block, quant_type=1, transposed=1):
     return one_node("MatMulBnb4", x, *inputs, domain=MICROSOFT, free=[0, 1], **attrs)
 
 
-@pytest.mark.parametrize(
-    "sizes", [(40, 128, 64, 0), (19, 96, 64, 1), (5, 21, 16, 0), (1, 16, 16, 1)]
-)
+@each("sizes", [(40, 128, 64, 0), (19, 96, 64, 1), (5, 21, 16, 0), (1, 16, 16, 1)])
 def test_bitsandbytes_product(engine, sizes):
     model, feeds = bnb4(*sizes)
     ours, theirs = engine(model), Reference(model)

@@ -29,7 +29,14 @@ def i32(values):
 @pytest.mark.parametrize("unidirectional", [0, 1])
 @pytest.mark.parametrize(
     "mask",
-    [None, i32([8, 3]), i32([8, 6, 1, 0]), i32(normal(2, 8) > -1), i32(normal(2, 5, 8) > -1)],
+    [
+        None,
+        i32([8, 3]),
+        i32([8, 6, 1, 0]),
+        i32([8, 3, 2, 5, 10, 0, 8, 16]),
+        i32(normal(2, 8) > -1),
+        i32(normal(2, 5, 8) > -1),
+    ],
 )
 def test_attention(engine, mask, unidirectional):
     inputs = X, normal(16, 48) / 4, normal(48), mask, normal(2, 2, 4, 3, 4)
@@ -53,6 +60,7 @@ def test_attention_with_wider_values_and_a_bias(engine):
             (X, X * 2, -X, None, None, None, normal(2, 4, 3, 4), normal(2, 4, 3, 4, seed=1)),
             {"unidirectional": 1, "outputs": 3},
         ),
+        ((X, X * 2, -X, None, i32([5, 3, 2, 5, 10, 0, 5, 10])), {"free": [0]}),
         ((X[:, :1], X, -X), {"unidirectional": 1}),
     ],
 )
@@ -104,6 +112,32 @@ def test_group_query_attention_packed_with_bias_and_sinks(engine):
 )
 def test_rotary_embedding(engine, x, attrs, positions):
     assert_agrees(engine, *node("RotaryEmbedding", x, positions, COS, SIN, fed=(0, 1), **attrs))
+
+
+@pytest.mark.parametrize(
+    ("x", "attrs"),
+    [
+        (normal(2, 5, 32), {"num_heads": 2, "scale": 1.5}),
+        (normal(2, 3, 5, 16), {"interleaved": 1, "mrope_layout": 1}),
+        (normal(2, 5, 48), {"num_heads": 2, "rotary_embedding_dim": 16, "mrope_layout": 1}),
+    ],
+)
+@pytest.mark.parametrize("sections", [[4, 2, 2], [1, 4, 3]])
+def test_multimodal_rotary_embedding(engine, x, attrs, sections):
+    positions = integers(np.uint8, 3, 2, 5).astype(np.int64) % 12
+    attrs |= {"mrope_section": sections, "fed": (0, 1), "free": [0]}
+    assert_agrees(engine, *node("MRotaryEmbedding", x, positions, COS, SIN, **attrs))
+
+
+def test_rotary_embedding_of_a_packed_batch(engine):
+    inputs = normal(1, 15, 32), np.arange(15)[None] % 6, COS, SIN
+    assert_agrees(engine, *node("RotaryEmbedding", *inputs, fed=(0, 1), is_packed_batching=1))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_max_pool_with_channels_last(engine, dtype):
+    attrs = {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 1], "ceil_mode": 1}
+    assert_agrees(engine, *node("NhwcMaxPool", integers(dtype, 2, 8, 7, 19), free=[1, 2], **attrs))
 
 
 IMAGE, KERNEL, ROW = normal(1, 4, 6, 6), normal(4, 4, 3, 3), normal(16)

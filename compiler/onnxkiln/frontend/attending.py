@@ -123,10 +123,8 @@ class Scores:
         scaled = self.scaled()
         return ops.tanh(scaled / self.softcap) * self.softcap if self.softcap else scaled
 
-    def masked(self) -> Value:
-        return ops.where(
-            self._fitted(self.keep), self.capped() + self._fitted(self.bias), -math.inf
-        )
+    def masked(self, fill: float = -math.inf) -> Value:
+        return ops.where(self._fitted(self.keep), self.capped() + self._fitted(self.bias), fill)
 
     def blind_rows(self) -> Value:
         """Where a query may attend to no key."""

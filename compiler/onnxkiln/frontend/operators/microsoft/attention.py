@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
-from onnxkiln_passes.ir import composites, control, ops, sizes
-from onnxkiln_passes.ir.dtypes import BOOL, I32
+import numpy as np
+
+from onnxkiln_passes.ir import control, ops, sizes
+from onnxkiln_passes.ir.dtypes import I32, I64
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Size
 
-from ...attending import Scores, after, join_heads, per_batch, positions, rotate, split_heads
+from ...attending import Scores, after, join_heads, per_batch, positions, split_heads
+from ...indices import ramp, single
 from ...registry import Site, Static, converts
-from ..attention import rotary_embedding
 from ..quantized_products import scaled_matmul
 from ..slicing import split_into
 from . import DOMAIN, plus
@@ -24,10 +27,13 @@ def _unpadded(mask: Value, scores: Scores) -> Value:
     batch, _, length, total = scores.shape
     if mask.rank == 1:
         key = positions(total, 3)
-        # Starts that are left out are zero.
-        fits = sizes.maximum(sizes.equal(mask.count, batch), sizes.equal(mask.count, 2 * batch))
+        # Starts that are left out are zero. The longest form holds offsets that only CUDA reads.
+        has_starts = sizes.equal(mask.count, 2 * batch)
+        others = (sizes.equal(mask.count, count) for count in (batch, 3 * batch + 2))
+        fits = reduce(sizes.maximum, others, has_starts)
         control.check(fits, "{0} key positions do not fit a batch of {1}", mask.count, batch)
         ends, starts = split_into(ops.pad_to(mask, 0, 2 * batch), 0, [batch, batch])
+        starts *= ops.from_size(has_starts, starts.dtype)
         return (per_batch(starts) <= key) & (key < per_batch(ends))
     if mask.rank == 4:
         return ops.narrow(ops.narrow(mask, 2, total - length, length), 3, 0, total) > 0
@@ -112,6 +118,8 @@ def multi_head_attention(
     attention_bias: Value | None,
     past_key: Value | None,
     past_value: Value | None,
+    past_length: Static | None,
+    beams: Value | None,
     *,
     node: Site,
     num_heads: int,
@@ -134,143 +142,69 @@ def multi_head_attention(
         # Keys and values that come as heads are a cache, which has its bias already.
         q, k, v = (x + b if x.rank == 3 else x for x, b in zip((q, k, v), biases))
     q, k, v = (split_heads(x, num_heads) if x.rank == 3 else x for x in (q, k, v))
-    k, v = after(past_key, k), after(past_value, v)
+    if past_length and past_key and past_value:
+        past = ops.name_size(single(past_length))
+        present = _overwritten(past_key, k, past), _overwritten(past_value, v, past)
+        k, v = (ops.narrow(x, 2, 0, past + k.shape[2]) for x in present)
+        if beams:
+            k, v = (_from_beams(x, beams, past, q.shape[2]) for x in (k, v))
+    else:
+        past = 0 if past_key is None else past_key.shape[2]
+        present = k, v = after(past_key, k), after(past_value, v)
     scores = Scores(q, k, scale)
     # One query sees every key, as it does in ONNX Runtime.
-    past = 0 if past_key is None else past_key.shape[2]
     start = sizes.select(sizes.equal(q.shape[2], 1), k.shape[2], past)
     _mask(scores, mask, mask_filter_value, unidirectional, start)
     scores.add(attention_bias)
-    results = (join_heads(scores.attend(v)), k, v)
-    return (*results, scores.masked().astype(q.dtype)) if node.wants(3) else results
+    results = (join_heads(scores.attend(v)), *present)
+    if not node.wants(3):
+        return results
+    return *results, scores.masked(float(np.finfo(np.float32).min)).astype(q.dtype)
 
 
-@converts("RotaryEmbedding", domain=DOMAIN)
-def rotary_embedding_by_position(
-    x: Value,
-    position_ids: Value,
-    cos: Value,
-    sin: Value,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-    is_packed_batching: int = 0,
-) -> Value:
-    require(scale == 1 and not is_packed_batching, "scale and packed batches are not supported")
-    if position_ids.rank < 2:  # The position of the first token.
-        position_ids = ops.reshape(position_ids, (1, 1)) + ops.iota((1, x.shape[-2]), 1)
-    pairs = rotary_embedding_dim // 2 or cos.shape[1]
-    control.check(sizes.less_equal(pairs, cos.shape[1]), "the cache has under {0} angles", pairs)
-    cos, sin = (
-        ops.gather(ops.narrow(each, 1, 0, pairs), position_ids)
-        for each in (cos, ops.require_shape(sin, cos.shape))
+def _overwritten(cache: Value, new: Value, start: Size) -> Value:
+    end, capacity = start + new.shape[2], cache.shape[2]
+    control.check(
+        sizes.less_equal(end, capacity), "{0} keys overflow a cache of {1}", end, capacity
     )
-    heads = num_heads if rotary_embedding_dim else x.shape[-1] // (2 * pairs)
-    return rotary_embedding(
-        x, cos, sin, interleaved=interleaved, num_heads=heads, rotary_embedding_dim=2 * pairs
+    rest = ops.narrow(cache, 2, end, ops.name_size(capacity - end))
+    return ops.relabel(ops.concat([ops.narrow(cache, 2, 0, start), new, rest], 2), cache.shape)
+
+
+def _from_beams(cache: Value, beams: Value, past: Size, queries: Size) -> Value:
+    """A lone query reads each past position from the beam that `beams` names for it."""
+    (batch, heads, total, _), width = cache.shape, beams.shape[1]
+    control.check(
+        sizes.less_equal(past, beams.shape[2]), "cache_indirection is under {0} long", past
     )
+    named = ops.reshape(ops.pad_to(beams, 2, total), (batch, 1, total)).astype(I64)
+    entry, place = ramp(batch, 0, 3), ramp(total, 2, 3)
+    first = entry / ops.from_size(width) * ops.from_size(width)
+    redirected = place < ops.from_size(past * sizes.equal(queries, 1))
+    return ops.gather(cache, ops.where(redirected, first + named, entry), ramp(heads, 1, 3), place)
 
 
-def _cache(past: Value | None, new: Value, start: Value, capacity: Size) -> Value:
-    """`past` up to each batch entry's `start`, then `new`, then zeros."""
-    batch, heads, length, size = new.shape
-    place = ops.iota((1, 1, capacity, 1), 2).astype(I32) - start
-    row = ops.clamp(place, 0, ops.from_size(length - 1, I32))
-    entry, head = ops.iota((batch, 1, 1), 0), ops.iota((1, heads, 1), 1)
-    fresh = ops.gather(new, entry, head, ops.squeeze(row, [3]))
-    fresh = ops.where(ops.equal(place, row), fresh, 0)
-    if past is None:
-        return fresh
-    past = ops.require_shape(past, (batch, heads, past.shape[2], size), "a size of the cache")
-    old = ops.pad_to(past, 2, capacity)
-    return ops.where(place < 0, old, fresh)
-
-
-@converts("GroupQueryAttention", domain=DOMAIN)
-def group_query_attention(
+@converts("DecoderMaskedMultiHeadAttention", domain=DOMAIN)
+def decoder_masked_attention(
     q: Value,
     k: Value | None,
     v: Value | None,
+    mask: Value | None,
+    attention_bias: Value | None,
     past_key: Value | None,
     past_value: Value | None,
-    last_positions: Value,
-    total_length: Static,
-    cos: Value | None,
-    sin: Value | None,
-    position_ids: Value | None,
-    attention_bias: Value | None,
-    head_sink: Value | None,
-    k_scale: Value | None,
-    v_scale: Value | None,
-    q_norm: Value | None,
-    k_norm: Value | None,
+    past_length: Static | None,
+    beam_width: Value | None,
+    beams: Value | None,
+    bias: Value | None,
     *,
-    num_heads: int,
-    kv_num_heads: int,
-    scale: float | None = None,
-    softcap: float = 0.0,
-    causal: int = 1,
-    local_window_size: int = -1,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-    smooth_softmax: int = -1,
-    qk_norm_epsilon: float = 1e-6,
-    q_norm_epsilon: float = 0.0,
-    k_norm_epsilon: float = 0.0,
-    qk_output: int = 0,
-    sliding_window_cache: int = 0,
-    k_quant_type: str = "NONE",
-    v_quant_type: str = "NONE",
-    kv_cache_bit_width: int = 0,
-) -> tuple[Value, Value, Value]:
-    plain = k_quant_type == v_quant_type == "NONE" and not sliding_window_cache
-    require(plain, "a quantised or sliding cache is not supported")
-    require(not qk_output, "qk_output is not supported")
-    heads = (num_heads, kv_num_heads, kv_num_heads)
-    if k is None or v is None:
-        q, k, v = split_into(split_heads(q, sum(heads)), 1, heads)
-    else:
-        q, k, v = map(split_heads, (q, k, v), heads)
-    q = _normalized(q, q_norm, q_norm_epsilon or qk_norm_epsilon)
-    k = _normalized(k, k_norm, k_norm_epsilon or qk_norm_epsilon)
-
-    (total,), (batch, _, length, _) = total_length, q.shape
-    ends = per_batch(ops.reshape(last_positions, [batch])) + 1
-    # A first prompt starts at zero, even where padding makes it end early.
-    is_first = ops.from_size(sizes.equal(total, length), BOOL)
-    start = ops.where(is_first, 0, ends - ops.from_size(length, I32))
-    fits = ops.reduce((start >= 0) & (ends <= ops.from_size(total, I32)), "min", [0])
-    control.check(ops.to_sizes(fits)[0], "seqlens_k does not fit {0} of {1} tokens", length, total)
-    if do_rotary:
-        require(cos is not None and sin is not None, "do_rotary needs cos_cache and sin_cache")
-        assert cos is not None and sin is not None
-        if position_ids is None:
-            position_ids = ops.reshape(start + positions(length, 2), (batch, length))
-        cos, sin = ops.gather(cos, position_ids), ops.gather(sin, position_ids)
-        q, k = (rotate(x, cos, sin, rotary_interleaved) for x in (q, k))
-    capacity = ops.name_size(sizes.maximum(total, 0 if past_key is None else past_key.shape[2]))
-    present = _cache(past_key, k, start, capacity), _cache(past_value, v, start, capacity)
-
-    # A sink is one more key, of zeros, with its own bias and a value of zero.
-    sinks = int(head_sink is not None or smooth_softmax == 1)
-    total = ops.name_size(total)
-    k, v = (ops.pad_axis(ops.narrow(x, 2, 0, total), 2, 0, sinks) for x in present)
-    scores = Scores(q, k, scale, softcap)
-    scores.restrict(positions(total + sinks, 3) < ends)
-    scores.restrict_to_window(start, local_window_size - 1, 0 if causal else -1)
-    if attention_bias is not None:
-        scores.add(ops.pad_to(attention_bias, 3, total + sinks))
-    if sinks:
-        is_sink = ops.equal(positions(total + 1, 3), ops.from_size(total, I32))
-        logit = 0 if head_sink is None else ops.widen(ops.reshape(head_sink, (num_heads, 1, 1)))
-        scores.keep |= is_sink
-        scores.bias = ops.where(is_sink, logit, scores.bias)
-    return join_heads(scores.attend(v)), *present
-
-
-def _normalized(x: Value, weight: Value | None, epsilon: float) -> Value:
-    if weight is None:
-        return x
-    return ops.widened(composites.rms_norm, x, axes=(3,), epsilon=epsilon) * weight
+    output_qk: int = 0,
+    past_present_share_buffer: int = 0,
+    node: Site,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    """The width of a beam is that of `beams`. The cache is laid out as on ONNX Runtime's CPU."""
+    if k is None:
+        q, k, v = split_into(q, 2, [q.shape[2] // 3] * 3)
+    past = past_key, past_value, past_length, beams
+    return multi_head_attention(q, k, v, bias, mask, attention_bias, *past, node=node, **attributes)

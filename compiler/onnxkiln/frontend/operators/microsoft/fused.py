@@ -13,6 +13,7 @@ from onnxkiln_passes.ir.graph import Value
 from ...delegation import standard
 from ...registry import Site, converts
 from ..normalization import inverse_rms
+from ..windows import channels_first, channels_last
 from . import DOMAIN, plus
 
 
@@ -159,3 +160,13 @@ def pairwise_distance(a: Value, b: Value, *, metric: str = "sqeuclidean") -> Val
     difference = ops.unsqueeze(a, [1]) - b
     squares = ops.collapse(difference * difference, "add", [2])
     return ops.sqrt(squares) if metric == "euclidean" else squares
+
+
+@converts("GatedAdd", domain=DOMAIN)
+def gated_add(x: Value, y: Value, gate: Value) -> Value:
+    return x + y * gate
+
+
+@converts("NhwcMaxPool", domain=DOMAIN)
+def channels_last_max_pool(x: Value, *, node: Site, **window: Any) -> Value:
+    return channels_last(standard(node, "MaxPool", channels_first(x), **window))
