@@ -16,11 +16,13 @@ def maybe(rng, x):
     return x if rng.integers(3) else None
 
 
-@each("seed", range(8))
+@each("seed", range(12), compiled=4)
 def test_linear_attention(engine, seed):
     rng, rule = np.random.default_rng(seed), RULES[seed % 4]
     queries, keys, heads = [(2, 2, 2), (4, 2, 2), (2, 2, 4), (4, 1, 2)][rng.integers(4)]
-    batch, length, depth, width = (int(rng.choice(x)) for x in ([1, 2], [1, 7], [4, 9], [3, 16]))
+    batch, length, depth, width = (
+        int(rng.choice(x)) for x in ([1, 2], [1, 7], [4, 9], [3, 32, 75])
+    )
     tokens = partial(normal, batch, length)
     inputs = (
         tokens(queries * depth),

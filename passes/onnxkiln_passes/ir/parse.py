@@ -15,7 +15,16 @@ from typing import Any
 
 import numpy as np
 
-from . import composites, decision_trees, irregular, primitives, quantization, scalars, sizes  # noqa: F401
+from . import (  # noqa: F401
+    composites,
+    decision_trees,
+    irregular,
+    primitives,
+    quantization,
+    recurrence,
+    scalars,
+    sizes,
+)
 from .dtypes import BY_NAME, Array, DType
 from .errors import IRError, require
 from .evaluate import settle, static

@@ -15,6 +15,7 @@ from .gemm import conv, matmul
 from .grouped import grouped
 from .irregular import irregular
 from .loops import loops
+from .recurrence import recurrence
 from .trees import trees
 from .wide_concat import wide_concat
 from .winograd import winograd
@@ -23,6 +24,7 @@ from .winograd import winograd
 SCHEDULES: tuple[Callable[[Plan], bool], ...] = (
     irregular,
     wide_concat,
+    recurrence,
     trees,
     attention,
     expand_depthwise,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-from onnxkiln_passes.ir import composites, control, ops, sizes
+from onnxkiln_passes.ir import composites, control, ops, recurrence, sizes
 from onnxkiln_passes.ir.dtypes import F32
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
@@ -13,20 +14,13 @@ from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.errors import Unsupported
 
 from ...indices import element
-from ...registry import converts
+from ...registry import Site, converts
 from ..arithmetic import softplus
 from ..slicing import split_into
 from . import DOMAIN, plus
 
 _UPDATE_RULES = ("linear", "gated", "delta", "gated_delta")
 _L2_EPSILON = 1e-12
-
-
-def _repeated(x: Value, heads: Size) -> Value:
-    """Each head of [batch, length, heads, size], repeated until there are `heads`."""
-    *lead, own, size = x.shape
-    apart = ops.expand(ops.unsqueeze(x, [3]), (*lead, own, heads // own, size))
-    return ops.reshape(apart, (*lead, heads, size))
 
 
 @dataclass(frozen=True)
@@ -55,27 +49,28 @@ class _Tokens:
         (batch, length, heads, width), depth = self.v.shape, self.q.shape[3]
         shape = (batch, heads, depth, width)
         state = ops.require_shape(state or ops.full(shape, 0, F32), shape, "a size of the state")
-        outputs = sizes.maximum(self.q.shape[2], heads)
-        q = self.q * scale if scale else self.q / ops.sqrt(ops.from_size(depth, F32))
-        q = ops.reshape(_repeated(q, outputs), (batch, length, heads, outputs // heads, depth))
-        k = ops.reshape(_repeated(self.k, heads), (batch, length, heads, 1, depth))
-        v = ops.unsqueeze(self.v, [3])
-        kept = self.decay and ops.unsqueeze(ops.exp(self.decay), [3])
-        rate = self.rate and ops.unsqueeze(self.rate, [3])
+        q, k = (
+            ops.require_shape(x, (batch, length, x.shape[2], depth), "a size of the keys")
+            for x in (self.q, self.k)
+        )
+        outputs = sizes.maximum(q.shape[2], heads)
+        for few, many in ((k.shape[2], heads), (q.shape[2], outputs), (heads, outputs)):
+            divides = sizes.all_of([sizes.less(0, few), sizes.equal(many % few, 0)])
+            control.check(divides, "{1} heads cannot share {0}", few, many)
 
-        def step(time: Size, state: Value) -> control.Iteration:
-            def now(x: Value) -> Value:
-                return element(x, time, 1)
+        def fitted(x: Value | None, size: Size) -> Value:
+            x = x or ops.full([1] * 4, 1, F32)
+            full = [1 if n == 1 else m for n, m in zip(x.shape, (batch, length, heads, size))]
+            return ops.require_shape(ops.expand(x, full), full, "a size of the decay or beta")
 
-            key, news = now(k), now(v)
-            if rate:  # Decaying the key instead of the state spares a pass over the state.
-                news = now(rate) * (news - ops.matmul(key * now(kept) if kept else key, state))
-            state = state * ops.swap_last(now(kept)) if kept else state
-            state = ops.require_shape(state + ops.swap_last(key) * news, shape)
-            return control.Iteration([state], [ops.matmul(now(q), state)])
-
-        state, stacked = control.loop(length, [ops.widen(state)], step)
-        return ops.reshape(ops.move_axis(stacked, 0, 1), (batch, length, outputs, width)), state
+        gates = fitted(self.decay and ops.exp(self.decay), depth), fitted(self.rate, 1)
+        both = recurrence.linear_attention(
+            q, k, self.v, *gates, ops.widen(state), retrieves=self.rate is not None
+        )
+        state, y = split_into(both, 2, [depth, both.shape[2] - depth])
+        y = ops.move_axis(ops.reshape(y, (batch, heads, length, outputs // heads, width)), 1, 2)
+        y = y * scale if scale else y / ops.sqrt(ops.from_size(depth, F32))
+        return ops.reshape(y, (batch, length, outputs, width)), state
 
 
 @converts("LinearAttention", domain=DOMAIN)
@@ -112,6 +107,17 @@ def linear_attention(
     y, last = tokens.for_rule(update_rule).attend(state, scale)
     y = ops.reshape(y, (batch, length, y.shape[2] * y.shape[3]))
     return ops.demote(y, q.dtype), ops.demote(last, (state or q).dtype)
+
+
+@converts("LinearAttention", since=27)
+def standard_linear_attention(
+    *inputs: Value | None, node: Site, kv_num_heads: int, v_num_heads: int = 0, **attributes: Any
+) -> Any:
+    """ONNX's own body serves a node that wants every state."""
+    if node.wants(2):
+        return NotImplemented
+    given: Any = [*inputs, *[None] * (6 - len(inputs))]
+    return linear_attention(*given, kv_num_heads=v_num_heads or kv_num_heads, **attributes)
 
 
 @converts("GatedDeltaNet", domain=DOMAIN)
