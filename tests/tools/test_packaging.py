@@ -95,6 +95,41 @@ numpy.save("out.npy", session.run(None, dict(numpy.load({str(IMAGES)!r})))[0])
     assert_right(np.load(tmp_path / "out.npy"))
 
 
+# Between them, these reach every dependency, and each use of multiprocessing.
+SAMPLE = (
+    "tests/tools/test_commands.py",
+    "tests/runtime/test_changed_weights.py",
+    "tests/runtime/test_process.py",
+    "tests/runtime/test_stored_artifact.py",
+    "tests/formats/test_text_operators.py",
+    "tests/tuning/test_fleet_and_resuming.py::test_a_fleet_survives_the_loss_of_a_worker",
+)
+
+
+def run_sample(python, resolution, clone, folder):
+    call(UV, "venv", "--python", python, folder / "env")
+    python = folder / "env" / "bin" / "python"
+    add = (UV, "pip", "install", "--python", python, "--compile-bytecode")
+    call(*add, "--resolution", resolution, "-r", clone / "pyproject.toml")
+    (folder / "chosen.txt").write_text(call(UV, "pip", "freeze", "--python", python))
+    tools = ("pytest", "pytest-xdist", "onnxruntime", "--editable", clone)
+    call(*add, "--constraint", folder / "chosen.txt", *tools)
+    own = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    for command in ([], ["compile"], ["tune"]):
+        assert "Usage" in call(python, "-m", "onnxkiln", *command, "--help", env=own)
+    call(python, "-m", "pytest", "-q", "-n0", "-m", "", *SAMPLE, cwd=clone, env=own)
+    shutil.rmtree(folder / "env")
+
+
+def test_the_lowest_stated_versions(clone, tmp_path):
+    run_sample(sys.executable, "lowest-direct", clone, tmp_path)
+
+
+def test_the_newest_python(clone, tmp_path):
+    """`.ci/run` puts it on PATH."""
+    run_sample("3.14", "highest", clone, tmp_path)
+
+
 def test_a_fresh_clone_runs_the_quickstart_and_the_tests_with_uv(clone):
     fresh = {name: value for name, value in os.environ.items() if name != "VIRTUAL_ENV"}
     printed = call(UV, "run", "tutorials/01_quickstart.py", cwd=clone, env=fresh)
