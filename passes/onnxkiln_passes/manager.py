@@ -26,6 +26,7 @@ from .quantized import quantized
 from .recognize.atan2 import atan2
 from .rewrite import Rule, rewrite
 from .share import share_kernels
+from .sink import sink_splices
 
 # One sweep reaches most fixed points. This bounds the rest, so that the time stays linear.
 _MOST_ROUNDS = 8
@@ -101,6 +102,7 @@ PASSES = (
     Pass("fuse", fuse, LEVELS[1:]),
     Pass("chain_depthwise", chain_depthwise, LEVELS[3:], cpu_only=True),
     Pass("chain_gates", chain_gates, LEVELS[3:], cpu_only=True),
+    Pass("sink_splices", sink_splices, LEVELS),
     Pass("share_kernels", share_kernels, LEVELS),
 )
 

@@ -50,9 +50,13 @@ def _dependencies(block: Block, plan: MemoryPlan) -> dict[Node, set[Node]]:
     sources: dict[Value | Symbol, Node] = {x: node for node in nodes for x in node.results}
     sources |= {symbol: node for node in nodes for symbol in free_symbols(node.defines)}
     needs: dict[Node, set[Node]] = {}
+    readers: dict[Value | Symbol, list[Node]] = defaultdict(list)
     for node in nodes:
         read: list[Value | Symbol] = [*map(plan.base, uses(node)), *_symbols(node, plan)]
         needs[node] = {sources[x] for x in read if x in sources} - {node}
+        needs[node].update(*(readers[x] for x in plan.taken[node]))
+        for x in read:
+            readers[x].append(node)
     # Checks that wait for nothing go first, or each would hold back all that follows it.
     nodes.sort(key=lambda node: node.op is not CHECK or bool(needs[node]))
     last_check: set[Node] = set()

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from operator import or_
 
 from .fuse import VIEWS
-from .ir.control import FUSED, IF, LOOP
+from .ir.control import FUSED, IF, LOOP, SPLICE
 from .ir.graph import Block, Function, Node, Value
 from .ir.op import Op
 
@@ -33,6 +33,8 @@ class MemoryPlan:
     stacked: dict[Value, tuple[Node, Value]] = field(default_factory=dict)
     # The parameters of loops that lie in such a stack.
     borrowed: set[Value] = field(default_factory=set)
+    # The buffers that a branch, loop or splice takes over, as their last user.
+    taken: dict[Node, list[Value]] = field(default_factory=lambda: defaultdict(list))
     # The buffers to release after a node or a fork, or on entering a block.
     releases: dict[Node | Fork | Block, list[Value]] = field(
         default_factory=lambda: defaultdict(list)
@@ -69,6 +71,21 @@ def _fills_outputs(op: Op) -> bool:
     return op is not LOOP and op.pure
 
 
+def _can_take(plan: MemoryPlan, node: Node, value: Value) -> bool:
+    """Whether the last user of a buffer can go on with it, instead of with a copy."""
+    if value.producer is node:
+        return False
+    if node.op is LOOP:
+        carried = value in map(plan.base, node.operands)
+        return carried and sum(plan.base(x) is value for x in uses(node)) == 1
+    if node.op is SPLICE:
+        # The last span is moved first, so it may come from the same buffer.
+        first, *middle = map(plan.base, node.operands[:-1] or node.operands)
+        stays = first is value and node.attrs["ranges"][0][0] == 0 and value not in middle
+        return stays and node.result not in plan.outputs
+    return node.op is IF
+
+
 def _plan_block(
     plan: MemoryPlan,
     block: Block,
@@ -89,7 +106,7 @@ def _plan_block(
     for value, output in zip(results, outputs):
         source = value.producer
         handed = value in last_use and (
-            output is None or bool(source and _fills_outputs(source.op))
+            output is None or bool(value not in params and source and _fills_outputs(source.op))
         )
         plan.handed[block].append(handed)
         if handed:
@@ -99,12 +116,15 @@ def _plan_block(
     for value, user in last_use.items():
         if value in results:
             plan.leftovers[block].append(value)
+        elif isinstance(user, Node) and _can_take(plan, user, value):
+            plan.taken[user].append(value)
         elif reuse:
             plan.releases[user].append(value)
     for node in block.nodes:
         if node.op is IF:
+            positions = [plan.outputs.get(x) for x in node.results]
             for region in node.regions:
-                _plan_block(plan, region, [plan.outputs.get(x) for x in node.results], (), reuse)
+                _plan_block(plan, region, positions, plan.taken[node], reuse)
         elif node.op is LOOP:
             _plan_loop(plan, node)
 
@@ -120,4 +140,8 @@ def _plan_loop(plan: MemoryPlan, loop: Node) -> None:
     owned = [param for param, borrowed in zip(body.params, lent) if not borrowed]
     _plan_block(plan, body, [None] * carried, owned, True)
     plan.borrowed |= set(body.params).difference(owned)
+    for x, param in zip(loop.operands, body.params):
+        if param in plan.borrowed and plan.base(x) in plan.taken[loop]:
+            plan.taken[loop].remove(plan.base(x))
+            plan.releases[loop].append(plan.base(x))
     plan.handed[body] = list(map(or_, plan.handed[body], lent))

@@ -233,7 +233,7 @@ def test_a_bound_may_be_a_slice_of_one_number(agree):
     """As PyTorch exports an `EmbeddingBag`."""
     model, feeds = parse(BAG, one=[1]), {"x": normal(5, 3), "offsets": np.array([0, 2, 2, 5])}
     agree(model, *(feeds | {"i": np.array([k])} for k in range(3)))
-    with pytest.raises(IRError, match="must be fixed, is 0 but must be 1"):
+    with pytest.raises(IRError, match="length of a list is 0 but must be 1"):
         interpreted(model)(feeds | {"i": np.array([3])})
 
 

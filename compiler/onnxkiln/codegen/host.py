@@ -119,6 +119,8 @@ class Host:
                     self._branch(h, node, node.regions[1])
             case control.LOOP:
                 self._loop(h, node)
+            case control.SPLICE:
+                self._splice(h, node)
             case control.HOST:
                 self._host_step(h, node)
             case _:
@@ -189,6 +191,22 @@ class Host:
         numbers = map(tir.integer, (launch.step, launch.first_stage))
         h.code.call_checked(launch.function, h.context, *numbers, record)
 
+    def _splice(self, h: HostFunction, node: Node) -> None:
+        x, taken = node.result, self.memory.taken[node]
+        spans = list(zip(node.operands, node.attrs["ranges"]))
+        if taken:
+            used = h.byte_size(taken[0])
+            grown = h.code.allocate("kiln_reserve", h.context, h[taken[0]], used, h.byte_size(x))
+            h[x] = h[taken[0]] = grown
+            del spans[0]
+        else:
+            h[x] = self._allocate(h, x, self.memory.outputs.get(x))
+        place = tirx.Add(h[x], h.byte_size(x))
+        for source, (start, length) in reversed(spans):
+            offset, nbytes = (h.value(count * x.dtype.itemsize) for count in (start, length))
+            place = h.code.bind(tirx.Sub(place, nbytes))
+            h.code.call("memmove", place, tirx.Add(self._address(h, source), offset), nbytes)
+
     def _host_step(self, h: HostFunction, node: Node) -> None:
         entries = [v for x in node.operands for v in (self._address(h, x), *map(h.value, x.shape))]
         position = HEADER + len(entries)
@@ -246,8 +264,11 @@ class Host:
     def _loop(self, h: HostFunction, node: Node) -> None:
         (body,), counter = node.regions, sizes.as_symbol(node.attrs["counter"])
         carried = len(body.params)
+        taken = self.memory.taken[node]
         initial = [
-            self._address(h, x) if param in self.memory.borrowed else self._copy(h, x)
+            self._address(h, x)
+            if param in self.memory.borrowed or self.memory.base(x) in taken
+            else self._copy(h, x)
             for x, param in zip(node.operands, body.params)
         ]
         self._hand_over(h, node, node.operands, initial, body.params)

@@ -2,43 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from onnxkiln_passes.ir import ops
-from onnxkiln_passes.ir.dtypes import BOOL, I64, DType
+from onnxkiln_passes.ir.dtypes import BOOL, DType
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
-from onnxkiln_passes.ir.sizes import Size
+from onnxkiln_passes.ir.sizes import Size, Symbol
 
-
-@dataclass(frozen=True)
-class Listed:
-    """A sequence whose length is known."""
-
-    dtype: DType
-    items: tuple[Value, ...] = ()
-
-
-@dataclass(frozen=True)
-class Packed:
-    """A sequence of any length: all its elements in one vector, and a row for each shape.
-
-    A shape with fewer axes than the others ends in -1s.
-    """
-
-    values: Value
-    shapes: Value
-    shared: Sequence[Size | None] = ()  # On each axis, the size that all items are known to have.
-
-
-@dataclass(frozen=True)
-class Unranked:
-    """An output whose rank depends on the run: its elements in one vector, and its shape."""
-
-    values: Value
-    shape: Value
+from .packed import Listed, Packed, compacted, located, pack
+from .unranked import Outlines, Unranked, as_unranked, merged, simplest
 
 
 @dataclass(frozen=True)
@@ -67,13 +42,15 @@ class Maybe:
 
 @dataclass(frozen=True)
 class Form:
-    """An item's type without its sizes. As an item, it is an optional value that is absent."""
+    """An item's type. As an item, it is an optional value that is absent."""
 
     kind: str  # As a Port's.
     dtype: DType
-    rank: int | None  # None while there is no tensor to have one.
+    rank: int | None  # The highest. None while there is no tensor to have one.
     optional: bool = False
     labels: tuple[int | str, ...] = ()
+    outlines: Outlines = ()
+    in_order: bool = True  # As a packed sequence's.
 
     def __str__(self) -> str:
         return f"a {self.kind} of {self.dtype.name} with {self.rank} axes"
@@ -82,17 +59,24 @@ class Form:
 Item: TypeAlias = Value | Listed | Packed | Unranked | Map | ZipMap | Maybe | Form
 
 
+def flat(x: Value) -> Value:
+    return ops.reshape(x, [x.count])
+
+
+def _outlined(kind: str, dtype: DType, outlines: Outlines) -> Form:
+    return Form(kind, dtype, max(map(len, outlines), default=None), outlines=outlines)
+
+
 def form_of(item: Item) -> Form:
     match item:
         case Value():
-            return Form("tensor", item.dtype, item.rank)
-        case Listed(dtype, items):
-            return Form("sequence", dtype, max((x.rank for x in items), default=None))
-        case Packed(values, shapes):
-            assert isinstance(shapes.shape[1], int)
-            return Form("sequence", values.dtype, shapes.shape[1])
-        case Unranked(values):
-            return Form("unranked", values.dtype, 1)
+            return _outlined("tensor", item.dtype, (item.shape,))
+        case Unranked():
+            return _outlined("unranked", item.dtype, item.outlines)
+        case Listed():
+            return _outlined("sequence", item.dtype, item.outlines)
+        case Packed():
+            return replace(_outlined("sequence", item.dtype, item.outlines), in_order=item.in_order)
         case Map(_, values):
             return Form("map", values.dtype, 1)
         case ZipMap(scores, labels):
@@ -102,47 +86,47 @@ def form_of(item: Item) -> Form:
     return item
 
 
-def common_form(a: Form, b: Form) -> Form | None:
-    """The form that holds both, or None if their ranks differ."""
-    require((a.kind, a.dtype, a.labels) == (b.kind, b.dtype, b.labels), f"{a} meets {b}")
-    ranks = {form.rank for form in (a, b) if form.rank is not None}
-    if len(ranks) > 1 and a.kind != "sequence":
-        return None
-    return replace(a, rank=max(ranks, default=None), optional=a.optional or b.optional)
-
-
-def shape_of(x: Value) -> Value:
-    return ops.constant(x.shape, I64)
-
-
-def flat(x: Value) -> Value:
-    return ops.reshape(x, [x.count])
-
-
-def pack(sequence: Listed | Packed, rank: int) -> Packed:
-    if isinstance(sequence, Packed):
-        return Packed(sequence.values, ops.pad_to(sequence.shapes, 1, rank, -1))
-    items = sequence.items
-    values = ops.concat([ops.full([0], 0, sequence.dtype), *map(flat, items)], 0)
-    shapes = ops.constant(
-        [size for x in items for size in (*x.shape, *[-1] * (rank - x.rank))], I64
+def common_form(forms: Sequence[Form], hidden: Set[Symbol] = frozenset()) -> Form:
+    """The form that holds them all, where the `hidden` symbols have no value."""
+    first, ranks = forms[0], {form.rank for form in forms if form.rank is not None}
+    kinds = {form.kind for form in forms}
+    kind = "unranked" if "unranked" in kinds or (kinds == {"tensor"} and len(ranks) > 1) else None
+    for form in forms:
+        alike = form.kind in ("tensor", "unranked") if kind else form.kind == first.kind
+        alike &= (form.dtype, form.labels) == (first.dtype, first.labels)
+        require(alike and (form.kind != "zipmap" or len(ranks) == 1), f"{first} meets {form}")
+    kind = kind or first.kind
+    # The IR's branches and loops work out a plain tensor's sizes themselves.
+    outlines = () if kind == "tensor" else [x for form in forms for x in form.outlines]
+    return Form(
+        kind,
+        first.dtype,
+        max(ranks, default=None),
+        any(form.optional for form in forms),
+        first.labels,
+        merged(outlines, hidden),
+        all(form.in_order for form in forms),
     )
-    return Packed(values, ops.reshape(shapes, [len(items), rank]))
 
 
-def to_tensors(item: Item, form: Form) -> list[Value]:
-    """The tensors that stand for an item, in a form that holds it."""
+def to_tensors(item: Item, form: Form, *, port: bool = False) -> list[Value]:
+    """The tensors that stand for an item, in a form that holds it. A `port` has fewer."""
     rank = form.rank or 0
     if form.optional:
         maybe = as_maybe(item, rank)
-        inner = to_tensors(maybe.value, replace(form, optional=False))
+        inner = to_tensors(maybe.value, replace(form, optional=False), port=port)
         return [ops.from_size(maybe.present, BOOL), *inner]
     match item:
         case Listed() | Packed():
             packed = pack(item, rank)
-            return [packed.values, packed.shapes]
-        case Unranked(first, second) | Map(first, second):
-            return [first, second]
+            if port:
+                return [compacted(packed).values, packed.shapes]
+            return [packed.values, packed.shapes, packed.places]
+        case Value() | Unranked() if form.kind == "unranked":
+            unranked = as_unranked(item)
+            return [unranked.values, unranked.shape]
+        case Map(keys, values):
+            return [keys, values]
         case ZipMap(scores):
             return [scores]
     assert isinstance(item, Value)
@@ -157,19 +141,21 @@ def as_maybe(item: Item, rank: int = 0) -> Maybe:
     return item if isinstance(item, Maybe) else Maybe(1, item)
 
 
-def from_tensors(form: Form, tensors: Iterator[Value]) -> Item:
+def from_tensors(form: Form, tensors: Iterator[Value], *, port: bool = False) -> Item:
     """The inverse of `to_tensors`. It takes as many tensors as the form has."""
     if form.optional:
         (present,) = ops.to_sizes(next(tensors))
-        value = from_tensors(replace(form, optional=False), tensors)
+        value = from_tensors(replace(form, optional=False), tensors, port=port)
         return form if form.rank is None and form.kind == "tensor" else Maybe(present, value)
     first = next(tensors)
     match form.kind:
+        case "sequence" if port:
+            return located(first, next(tensors), form.outlines)
         case "sequence":
-            packed = Packed(first, next(tensors))
+            packed = Packed(first, next(tensors), next(tensors), form.outlines, form.in_order)
             return Listed(form.dtype) if form.rank is None else packed
         case "unranked":
-            return Unranked(first, next(tensors))
+            return simplest(Unranked(first, next(tensors), form.outlines))
         case "map":
             return Map(first, next(tensors))
         case "zipmap":
@@ -177,10 +163,10 @@ def from_tensors(form: Form, tensors: Iterator[Value]) -> Item:
     return first
 
 
-def flatten(items: Sequence[Item], forms: Sequence[Form]) -> list[Value]:
-    return [x for item, form in zip(items, forms, strict=True) for x in to_tensors(item, form)]
+def flatten(items: Sequence[Item], forms: Sequence[Form], *, port: bool = False) -> list[Value]:
+    pairs = zip(items, forms, strict=True)
+    return [x for item, form in pairs for x in to_tensors(item, form, port=port)]
 
 
-def unflatten(forms: Sequence[Form], tensors: Sequence[Value]) -> list[Item]:
-    remaining = iter(tensors)
-    return [from_tensors(form, remaining) for form in forms]
+def unflatten(forms: Sequence[Form], tensors: Iterator[Value], *, port: bool = False) -> list[Item]:
+    return [from_tensors(form, tensors, port=port) for form in forms]

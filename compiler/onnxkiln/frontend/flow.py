@@ -1,131 +1,164 @@
-"""Branches and loops over any items, on top of the IR's, which take tensors of fixed ranks."""
+"""Branches over any items, on top of the IR's, which take tensors of fixed ranks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import TypeAlias, TypeVar
 
-from onnxkiln_passes.ir import control
-from onnxkiln_passes.ir.builder import current, trace
+from onnxkiln_passes.constants import identity_of
+from onnxkiln_passes.ir import control, sizes
+from onnxkiln_passes.ir.builder import current, extending, trace
 from onnxkiln_passes.ir.errors import IRError, require
 from onnxkiln_passes.ir.graph import Block, Value
 from onnxkiln_passes.ir.sizes import Size
-from onnxkiln_runtime.errors import Unsupported
 
-from .containers import Form, Item, common_form, flatten, form_of, unflatten
+from .containers import Item, common_form, flatten, form_of, unflatten
+from .unranked import Outline, Outlines, Tensor, Unranked
 
 Items: TypeAlias = Sequence[Item]
-Rest: TypeAlias = Callable[[Items], Items]  # Builds whatever follows some results.
-Arm: TypeAlias = Callable[[Rest], Items]  # Builds its results and passes them on.
+Results: TypeAlias = "Items | Choice"
+
+_HOLDS = "holds"  # Among the builder's readings, marks a condition whose outcome is known.
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A converter's results, where their ranks may depend on a condition.
+    """Results that depend on the run: a way to build them under each of some conditions.
 
-    If they do, the rest of the graph is built once in each arm.
+    Exactly one condition holds. An arm that cannot be typed fails only the runs that take it.
     """
 
-    condition: Size
-    then: Arm
-    otherwise: Arm
-
-    def arm(self, rest: Rest) -> Items:
-        return branch(self.condition, lambda: self.then(rest), lambda: self.otherwise(rest))
+    arms: Mapping[Size, Callable[[], Results]]
 
 
-class RanksDiffer(Exception):
-    def __init__(self, positions: Sequence[int]) -> None:
-        self.positions = positions
+def either(
+    condition: Size, then: Callable[[], Results], otherwise: Callable[[], Results]
+) -> Choice:
+    return Choice({condition: then, 1 - condition: otherwise})
 
 
-class Traced:
-    """Nodes that are built but not yet placed, and the items that they make."""
+def by_size(size: Size, choices: range, what: str, build: Callable[[int], Results]) -> Choice:
+    """`build(size)`, for a size that must be known when compiling."""
+    ends = sizes.less_equal(choices.start, size), sizes.less(size, choices.stop)
+    message = f"{what} is {{0}}, but must be from {choices.start} to {choices.stop - 1}"
+    control.check(sizes.all_of(ends), message, size)
+    return Choice({sizes.equal(size, k): partial(build, k) for k in choices})
 
-    def __init__(self, build: Callable[[], Items]) -> None:
-        def body() -> list[Value]:
+
+def by_rank(x: Tensor, build: Callable[[Value], Results]) -> Results:
+    if not isinstance(x, Unranked):
+        return build(x)
+
+    def ranked(outline: Outline) -> Results:
+        return build(x.ranked(outline))
+
+    return by_outline(x.rank, x.outlines, ranked)
+
+
+def by_outline(rank: Size, outlines: Outlines, build: Callable[[Outline], Results]) -> Choice:
+    return Choice({sizes.equal(rank, len(each)): partial(build, each) for each in outlines})
+
+
+def settled(results: Results) -> Results:
+    """The results, without the arms that the branches around this point rule out."""
+    while isinstance(results, Choice):
+        readings = current().readings
+        known = {case: readings.get((_HOLDS, case), case) for case in results.arms}
+        left = [case for case in known if known[case] == 1] or [c for c in known if known[c] != 0]
+        require(left, "no run can get here")
+        if len(left) > 1:
+            return Choice({case: results.arms[case] for case in left})
+        results = results.arms[left[0]]()
+    return results
+
+
+class Arm:
+    """Nodes for the runs in which a condition holds. They are built, but not yet placed."""
+
+    def __init__(self, condition: Size, cases: Iterable[Size] = ()) -> None:
+        self.condition, self.block = condition, Block()
+        self.items: Items = ()
+        self._readings = current().readings.new_child()
+        for case in cases:
+            self._readings[_HOLDS, case] = int(case == condition)
+
+    def resumed(self) -> AbstractContextManager[None]:
+        return extending(self.block, self._readings)
+
+    def build(self, build: Callable[[], Items]) -> Arm:
+        with self.resumed():
             self.items = build()
-            return []
-
-        self.block = trace(body)
+        return self
 
     def inline(self) -> Items:
         current().nodes.extend(self.block.nodes)
+        current().readings.update(self._readings.maps[0])
         return self.items
 
-    def as_block(self, forms: Sequence[Form]) -> Block:
-        return trace(lambda: flatten(self.inline(), forms))
+
+_A = TypeVar("_A", bound=Arm)
 
 
-def common_forms(first: Sequence[Form], second: Sequence[Form]) -> list[Form]:
-    require(len(first) == len(second), f"{len(first)} values meet {len(second)}")
-    forms = list(map(common_form, first, second))
-    if None in forms:
-        raise RanksDiffer([k for k, form in enumerate(forms) if form is None])
-    return list(filter(None, forms))
-
-
-def join(condition: Size, then: Traced, otherwise: Traced) -> tuple[list[Form], Sequence[Value]]:
-    """The forms and tensors of one side's items."""
-    try:
-        forms = common_forms(*([*map(form_of, side.items)] for side in (then, otherwise)))
-    except (RanksDiffer, IRError):
-        then.block.unlink()
-        otherwise.block.unlink()
-        raise
-    return forms, control.branch(condition, then.as_block(forms), otherwise.as_block(forms))
-
-
-def branch(condition: Size, then: Callable[[], Items], otherwise: Callable[[], Items]) -> Items:
-    """A side that cannot be typed is an error only for a run that takes it."""
-    if isinstance(condition, int):
-        return Traced(then if condition else otherwise).inline()
-    try:
-        first = Traced(then)
-    except IRError as error:
-        control.check(1 - condition, str(error))
-        return Traced(otherwise).inline()
-    try:
-        second = Traced(otherwise)
-    except IRError as error:
-        control.check(condition, str(error))
-        return first.inline()
-    except RanksDiffer:
-        first.block.unlink()
-        raise
-    return unflatten(*join(condition, first, second))
-
-
-class Step(NamedTuple):
-    carried: Items
-    stacked: Sequence[Value] = ()
-    proceed: Size = 1
-
-
-class _Widened(Exception):
-    """An iteration gave back a more general form than it was given."""
-
-
-def loop(trips: Size, initial: Items, body: Callable[..., Step]) -> list[Item]:
-    """As `control.loop`."""
-    forms = list(map(form_of, initial))
-
-    def iterate(counter: Size, *tensors: Value) -> control.Iteration:
-        step = body(counter, *unflatten(forms, tensors))
+def surviving(arms: Sequence[_A], extend: Callable[[_A], object]) -> list[_A]:
+    """Extends each arm. One that cannot be typed becomes a check that no run takes it."""
+    failed: dict[_A, IRError] = {}
+    for arm in arms:
         try:
-            wider = common_forms(forms, list(map(form_of, step.carried)))
-        except RanksDiffer as error:
-            raise Unsupported(f"carried value {error.positions[0]} changes its rank") from None
-        if wider != forms:
-            forms[:] = wider
-            raise _Widened
-        return control.Iteration(flatten(step.carried, forms), step.stacked, step.proceed)
+            with arm.resumed():
+                extend(arm)
+        except IRError as error:
+            failed[arm] = error
+    if len(failed) == len(arms):
+        raise failed[arms[-1]]
+    for arm, failure in failed.items():
+        control.check(1 - arm.condition, str(failure))
+        current().readings[_HOLDS, arm.condition] = 0
+    return [arm for arm in arms if arm not in failed]
 
-    while True:
-        start = flatten(initial, forms)
-        try:
-            results = control.loop(trips, start, iterate)
-        except _Widened:
-            continue
-        return [*unflatten(forms, results), *results[len(start) :]]
+
+def is_shared(column: Items) -> bool:
+    """Whether every arm gives the very same item."""
+    constants = [x for x in column if isinstance(x, Value) and x.data is not None]
+    if len(constants) == len(column):
+        return len(set(map(identity_of, constants))) == 1
+    return all(x is column[0] for x in column)
+
+
+def join(arms: Sequence[Arm]) -> Items:
+    """The items of whichever arm a run takes. Tensors that differ in rank become unranked."""
+    if len(arms) == 1:
+        return arms[0].inline()
+    hidden = control.defined_by([node for arm in arms for node in arm.block.nodes])
+    try:
+        require(len({len(arm.items) for arm in arms}) == 1, "the branches differ in their outputs")
+        columns = list(zip(*(arm.items for arm in arms)))
+        varying = [k for k, column in enumerate(columns) if not is_shared(column)]
+        forms = [common_form(list(map(form_of, columns[k])), hidden) for k in varying]
+    except IRError:
+        for arm in arms:
+            arm.block.unlink()
+        raise
+
+    def first_of(arm: Arm, *others: Arm) -> Sequence[Value]:
+        if not others:
+            items = arm.inline()
+            return flatten([items[k] for k in varying], forms)
+        sides = trace(partial(first_of, arm)), trace(partial(first_of, *others))
+        return control.branch(arm.condition, *sides)
+
+    joined = dict(zip(varying, unflatten(forms, iter(first_of(*arms)))))
+    return [joined.get(k, column[0]) for k, column in enumerate(columns)]
+
+
+def choose(results: Results) -> Items:
+    """The results, with the arms of any choice joined at once."""
+    choice = settled(results)
+    if not isinstance(choice, Choice):
+        return choice
+    arms = [Arm(case, choice.arms) for case in choice.arms]
+    return join(
+        surviving(arms, lambda arm: arm.build(lambda: choose(choice.arms[arm.condition]())))
+    )

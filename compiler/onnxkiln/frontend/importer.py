@@ -18,7 +18,7 @@ import onnx
 from onnxkiln_passes.ir import ops, sizes
 from onnxkiln_passes.ir.builder import building, current
 from onnxkiln_passes.ir.dtypes import Array
-from onnxkiln_passes.ir.errors import IRError, require
+from onnxkiln_passes.ir.errors import IRError
 from onnxkiln_passes.ir.graph import Block, Function, Value
 from onnxkiln_passes.ir.term import free_symbols
 from onnxkiln_runtime.errors import InvalidArgument, InvalidGraph, OnnxKilnError, Unsupported
@@ -27,9 +27,9 @@ from onnxkiln_runtime.manifest import Manifest, Port
 from ..options import CompileOptions
 from ..ranks import require_ranks
 from . import containers, flow, ports
-from .containers import Form, Item, Unranked
+from .containers import Form
 from .files import Model, TensorReader, read_model
-from .flow import Items, RanksDiffer, Traced
+from .flow import Arm, Items
 from .library import Library
 from .source import Decoder, SourceGraph, opsets_of
 from .tensors import Strings
@@ -114,11 +114,15 @@ def _import(proto: onnx.ModelProto, tensors: TensorReader, options: CompileOptio
     function.body.params = tuple(value for value, _ in parameters)
 
     def build(tensors: Sequence[Value]) -> Items:
-        items = containers.unflatten(list(map(ports.form_of_port, inputs)), tensors)
+        forms = list(map(ports.form_of_port, inputs))
+        items = containers.unflatten(forms, iter(tensors), port=True)
         arguments = {port.name: item for port, item in zip(inputs, items)}
-        return _translate(graph, arguments, lambda: Translator(library, strings))
+        scope = Scope().child({**graph.constants, **arguments})
+        return Translator(library, strings).run(graph, scope)
 
-    forms, results = _guarded(build, parameters)
+    outputs = _guarded(build, parameters)
+    forms = list(map(containers.form_of, outputs))
+    results = containers.flatten(outputs, forms, port=True)
     function.body.use(results)
     return Imported(
         function,
@@ -131,32 +135,10 @@ def _import(proto: onnx.ModelProto, tensors: TensorReader, options: CompileOptio
     )
 
 
-def _translate(
-    graph: SourceGraph, arguments: Mapping[str, Item], translator: Callable[[], Translator]
-) -> Items:
-    unranked: set[int] = set()
-
-    def finish(outputs: Items) -> Items:
-        return [_unranked(x) if k in unranked else x for k, x in enumerate(outputs)]
-
-    while True:
-        scope = Scope().child({**graph.constants, **arguments})
-        try:
-            return Traced(lambda: translator().run(graph, scope, finish)).inline()
-        except RanksDiffer as error:
-            unranked.update(error.positions)
-
-
-def _unranked(output: Item) -> Unranked:
-    require(isinstance(output, Value), "the rank of an output's tensors depends on the run")
-    assert isinstance(output, Value)
-    return Unranked(containers.flat(output), containers.shape_of(output))
-
-
 def _guarded(
     build: Callable[[Sequence[Value]], Items],
     parameters: Sequence[tuple[Value, Sequence[int | str | None]]],
-) -> tuple[Sequence[Form], Sequence[Value]]:
+) -> Items:
     builder, tensors = current(), [value for value, _ in parameters]
     first_named: dict[object, sizes.Size] = {}
 
@@ -168,26 +150,21 @@ def _guarded(
                 builder.assume_equal(own, shared)
         return ops.relabel(x, shape)
 
-    def general() -> Traced:
+    def general() -> Arm:
         builder.assumable = frozenset()
-        return Traced(lambda: build(tensors))
+        return Arm(1).build(lambda: build(tensors))
 
     builder.assumable = free_symbols(tuple(x.shape for x in tensors))
     try:
-        only = Traced(lambda: build([trusting(*pair) for pair in parameters]))
+        trusted = Arm(1).build(lambda: build([trusting(*pair) for pair in parameters]))
     except IRError:
         if not builder.assumptions:
             raise
-        only = general()
-    else:
-        if builder.assumptions:
-            guard = sizes.all_of(sizes.equal(a, b) for a, b in builder.assumptions)
-            try:
-                return flow.join(guard, only, general())
-            except RanksDiffer:
-                only = general()
-    forms = list(map(containers.form_of, only.items))
-    return forms, containers.flatten(only.inline(), forms)
+        return general().inline()
+    if not builder.assumptions:
+        return trusted.inline()
+    trusted.condition = sizes.all_of(sizes.equal(a, b) for a, b in builder.assumptions)
+    return flow.join([trusted, general()])
 
 
 def _output_ports(

@@ -56,6 +56,7 @@ def checked_position(position: Size, length: Size, what: str, *, end: int = 0) -
 def spread(axes: Shape, values: Sequence[Size], defaults: Sequence[Size]) -> Shape:
     """`defaults`, with `values` at `axes`."""
     require(len(axes) == len(values), f"there are {len(axes)} axes but {len(values)} values")
+    require(len(axes) <= len(defaults), f"{len(axes)} axes are given for a rank of {len(defaults)}")
     result = list(defaults)
     for axis, value in zip(axes, values):
         axis = checked_position(axis, len(result), "axis")
@@ -82,6 +83,7 @@ def pick(items: Sequence[Size], position: Size) -> Size:
     """`items[position]`, as the length of an axis."""
     if isinstance(position, int):
         return items[position]
+    position = shortened(position)
     return ops.name_size(sizes.total(sizes.equal(position, k) * n for k, n in enumerate(items)))
 
 
@@ -99,12 +101,8 @@ def on_axis(axis: Size, rank: int, build: Callable[[int], Value]) -> Value:
     """`build(axis)`, with a branch for each axis if it is given at run time."""
     position = checked_position(axis, rank, "axis")
 
-    def first_of(k: int) -> flow.Items:
-        if k == rank - 1:
-            return [build(k)]
-        return flow.branch(sizes.equal(position, k), lambda: [build(k)], lambda: first_of(k + 1))
-
-    (result,) = first_of(0)
+    arms = {sizes.equal(position, k): lambda k=k: [build(k)] for k in range(rank)}
+    (result,) = flow.choose(flow.Choice(arms))
     assert isinstance(result, Value)
     return result
 

@@ -118,7 +118,8 @@ def _input_port(info: onnx.ValueInfoProto, default: Value | None, options: Compi
 
 
 def form_of_port(port: Port) -> Form:
-    return Form(port.kind, named(port.dtype), port.rank, port.optional)
+    outline = (None,) * port.rank
+    return Form(port.kind, named(port.dtype), port.rank, port.optional, outlines=(outline,))
 
 
 def parameters(port: Port) -> list[tuple[Value, Sequence[int | str | None]]]:
@@ -155,7 +156,7 @@ def output_port(info: onnx.ValueInfoProto, form: Form, found: Sequence[Size]) ->
     return Port(
         name=info.name,
         dtype=form.dtype.name,
-        rank=form.rank or 0,
+        rank=1 if form.kind == "unranked" else form.rank or 0,
         shape=shape,
         kind=form.kind,
         optional=form.optional,

@@ -12,20 +12,17 @@ from functools import cache, partial
 from onnxkiln_passes.ir.builder import current
 from onnxkiln_passes.ir.errors import IRError, require
 from onnxkiln_passes.ir.graph import Origin
-from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.custom_ops import CustomOp
 from onnxkiln_runtime.errors import Unsupported
 
-from . import flow
 from .containers import Item
-from .flow import Arm, Choice, Items, RanksDiffer, Rest
+from .flow import Choice, Items, Results
+from .forks import Task, Values, Walk
 from .library import Library, call_custom
 from .registry import Converter, Site
 from .source import Attribute, SourceGraph, SourceNode
+from .specialize import Inputs, annotations_of, specialized
 from .tensors import Strings
-
-# Each fork builds the rest of a graph twice, so their cost can double with each one.
-_MOST_FORKS = 200
 
 # What Python raises when a converter is given attributes or ranks that make no sense.
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -41,7 +38,7 @@ class UnsupportedNode(Unsupported):
 
 @dataclass(frozen=True)
 class Scope:
-    values: ChainMap[str, Item | None] = field(default_factory=ChainMap)
+    values: Values = field(default_factory=ChainMap)
     attributes: Mapping[str, Attribute] = field(default_factory=dict)  # Of the function call.
     owner: SourceNode | None = None  # The node that a schema's body stands for.
 
@@ -64,79 +61,64 @@ class Subgraph:
     scope: Scope
 
     def __call__(self, *arguments: Item | None) -> Items:
-        try:
-            return self.arm(*arguments)(list)
-        except RanksDiffer:
-            raise Unsupported("the rank of a result of its graph depends on the run") from None
-
-    def arm(self, *arguments: Item | None) -> Arm:
         names = self.graph.inputs
         require(len(arguments) <= len(names), f"its graph takes {len(names)} inputs")
         values = {**dict.fromkeys(names), **self.graph.constants, **dict(zip(names, arguments))}
-        return lambda rest: self.translator.run(self.graph, self.scope.child(values), rest)
+        return self.translator.run(self.graph, self.scope.child(values))
 
 
 class Translator:
     def __init__(self, library: Library, strings: Strings) -> None:
         self._library, self._strings = library, strings
-        self._forks = 0
-        self._decided: dict[Size, int] = {}  # The conditions of the arms around this point.
 
-    def run(self, graph: SourceGraph, scope: Scope, rest: Rest, start: int = 0) -> Items:
-        """Build the nodes from `start` on, and then `rest` from the graph's outputs."""
-        for index in range(start, len(graph.nodes)):
-            node = graph.nodes[index]
+    def run(self, graph: SourceGraph, scope: Scope) -> Items:
+        """Builds the graph's nodes, and gives its outputs."""
 
-            def carry_on(results: Items) -> Items:
-                return self.run(graph, scope.child(_named(node, results)), rest, index + 1)
+        @cache
+        def last_readers() -> dict[str, int]:
+            reads = (*(node.reads for node in graph.nodes), graph.outputs)
+            return {name: index for index, names in enumerate(reads) for name in names}
 
-            with _blaming(scope.owner or node):
-                results = self._convert(node, scope)
-                if isinstance(results, Choice):
-                    choice = results
-                    try:
-                        results = self._choose(choice, list)
-                    except RanksDiffer:
-                        return self._fork(choice, carry_on)
-                scope.values.update(_named(node, results))
-        return rest([scope[name] for name in graph.outputs])  # type: ignore[misc]
+        def needed_after(index: int, name: str) -> bool:
+            return last_readers().get(name, index) > index
 
-    def _fork(self, choice: Choice, rest: Rest) -> Items:
-        self._forks += 1
-        if self._forks > _MOST_FORKS:
-            raise Unsupported("the ranks of too many tensors depend on the run")
-        return self._choose(choice, rest)
+        walk = Walk(scope.values)
+        try:
+            for index, node in enumerate(graph.nodes):
+                blaming = partial(_blaming, scope.owner or node)
+                convert = partial(self._convert, node, scope)
+                with blaming():
+                    walk.add(Task(node, convert, blaming, partial(needed_after, index)))
+            walk.finish()
+        except IRError:
+            walk.discard()
+            raise
+        return [scope[name] for name in graph.outputs]  # type: ignore[misc]
 
-    def _choose(self, choice: Choice, rest: Rest) -> Items:
-        condition = self._decided.get(choice.condition, choice.condition)
-
-        def follow(arm: Arm, outcome: int) -> Items:
-            outer, self._decided = self._decided, {**self._decided, condition: outcome}
-            try:
-                return arm(rest)
-            finally:
-                self._decided = outer
-
-        sides = partial(follow, choice.then, 1), partial(follow, choice.otherwise, 0)
-        return flow.branch(condition, *sides)
-
-    def _convert(self, node: SourceNode, scope: Scope) -> Items | Choice:
-        inputs = [scope[name] for name in node.inputs]
+    def _convert(self, node: SourceNode, scope: Scope, values: Values) -> Results:
+        scope = scope if values is scope.values else replace(scope, values=values)
         attributes = dict(self._attributes(node, scope))
-        meaning, owner = self._library.find(node), scope.owner
-        if isinstance(meaning, CustomOp):
-            return call_custom(meaning, inputs, {k: a.value for k, a in attributes.items()})
+        meaning = self._library.find(node)
+
+        def build(inputs: Inputs) -> Results:
+            if isinstance(meaning, CustomOp):
+                return call_custom(meaning, inputs, {k: a.value for k, a in attributes.items()})
+            if isinstance(meaning, Converter):
+                site = Site(node.name, node.op_type, node.opset, node.outputs, self._strings)
+                keywords = {_snake_case(k): a.value for k, a in attributes.items() if k[:1] != "_"}
+                results = meaning(inputs, keywords, site)
+                if results[0] is not NotImplemented:
+                    return results[0] if isinstance(results[0], Choice) else results
+            body, owner = meaning, scope.owner
+            if not isinstance(body, SourceGraph):
+                body, owner = self._library.schema_body(node, inputs, attributes), owner or node
+            inner = Scope(attributes={**body.defaults, **attributes}, owner=owner)
+            return Subgraph(self, body, inner)(*inputs)
+
+        annotations: tuple[str, ...] = ("Item",) if isinstance(meaning, SourceGraph) else ("Value",)
         if isinstance(meaning, Converter):
-            site = Site(node.name, node.op_type, node.opset, node.outputs, self._strings)
-            keywords = {_snake_case(k): a.value for k, a in attributes.items() if k[:1] != "_"}
-            results = meaning(inputs, keywords, site)
-            if results[0] is not NotImplemented:
-                return results[0] if isinstance(results[0], Choice) else results
-        if not isinstance(meaning, SourceGraph):
-            meaning, owner = self._library.schema_body(node, inputs, attributes), owner or node
-        inner = Scope(attributes={**meaning.defaults, **attributes}, owner=owner)
-        body = Subgraph(self, meaning, inner).arm(*inputs)
-        return Choice(1, body, body)
+            annotations = annotations_of(meaning.function)
+        return specialized(node, annotations, [scope[name] for name in node.inputs], build)
 
     def _attributes(self, node: SourceNode, scope: Scope) -> Iterator[tuple[str, Attribute]]:
         for name, (proto, value) in node.attributes.items():
@@ -147,11 +129,6 @@ class Translator:
             if isinstance(value, SourceGraph):
                 value = Subgraph(self, value, scope)
             yield name, Attribute(proto, value)
-
-
-def _named(node: SourceNode, results: Items) -> dict[str, Item]:
-    require(not any(node.outputs[len(results) :]), f"it has only {len(results)} outputs")
-    return dict(zip(node.outputs, results))
 
 
 @cache

@@ -59,16 +59,24 @@ def building(function: Function, nodes: list[Node] | None = None) -> Iterator[Bu
         _CURRENT.reset(token)
 
 
-def trace(body: Callable[..., Sequence[Value]], params: Sequence[Type] = ()) -> Block:
-    """The block that `body` builds from its parameters. Unlink it if it goes unused."""
-    builder, block = current(), Block([Value(type_) for type_ in params])
-    outer, builder.nodes = builder.nodes, block.nodes
-    builder.readings = builder.readings.new_child()
+@contextmanager
+def extending(block: Block, readings: ChainMap[Hashable, Size]) -> Iterator[None]:
+    """Ops called inside append to `block`. An error unlinks it."""
+    builder = current()
+    outer = builder.nodes, builder.readings
+    builder.nodes, builder.readings = block.nodes, readings
     try:
-        block.use(body(*block.params))
+        yield
     except BaseException:
         block.unlink()
         raise
     finally:
-        builder.nodes, builder.readings = outer, builder.readings.parents
+        builder.nodes, builder.readings = outer
+
+
+def trace(body: Callable[..., Sequence[Value]], params: Sequence[Type] = ()) -> Block:
+    """The block that `body` builds from its parameters. Unlink it if it goes unused."""
+    block = Block([Value(type_) for type_ in params])
+    with extending(block, current().readings.new_child()):
+        block.use(body(*block.params))
     return block

@@ -1,4 +1,4 @@
-"""What the host function does itself: checks, run-time sizes, branches, loops and host steps.
+"""What the host function does itself: checks, run-time sizes, control flow, copies and host steps.
 
 A node lists the symbols that it gives values to in its `defines` attribute.
 """
@@ -13,15 +13,16 @@ from . import sizes
 from .builder import current, trace
 from .dtypes import DType
 from .errors import require
-from .graph import Block, Type, Value
+from .graph import Block, Node, Type, Value
 from .op import Op
-from .sizes import Poly, Size
+from .sizes import Poly, Shape, Size
 from .term import free_symbols
 
 CHECK = Op("check", pure=False)  # condition, message, values
 BIND_DIM = Op("bind_dim", pure=False)  # Reads an integer scalar. A negative size is an error.
 IF = Op("if")  # condition; two regions
 LOOP = Op("loop")  # trips, proceed, counter, count; one region
+SPLICE = Op("splice")  # ranges: a start and a count of elements for each operand
 HOST = Op("host", pure=False)  # name, config
 FUSED = Op("fused")  # One kernel. Its region takes the operands and uses nothing else but literals.
 
@@ -47,8 +48,29 @@ def bind_dim(x: Value, *, signed: bool) -> Poly:
     return symbol
 
 
-def _inner_symbols(block: Block) -> frozenset[sizes.Symbol]:
-    return free_symbols(tuple(node.defines for node in block.nodes))
+class Span(NamedTuple):
+    """Consecutive elements of a tensor, in row-major order. The caller keeps them in range."""
+
+    source: Value
+    start: Size
+    length: Size
+
+
+def splice(spans: Sequence[Span], shape: Shape | None = None) -> Value:
+    """The spans' elements, joined: as a vector, or else in `shape`.
+
+    If the first span starts a tensor that nothing reads later, it stays where it is. So appending
+    in a loop takes linear time, which a `concat` does not.
+    """
+    spans = [span for span in spans if span.length != 0] or spans[:1]
+    shape = (sizes.total(span.length for span in spans),) if shape is None else shape
+    attrs = {"ranges": tuple((span.start, span.length) for span in spans)}
+    sources = [span.source for span in spans]
+    return SPLICE.append(sources, attrs, [Type(sources[0].dtype, shape)])[0]
+
+
+def defined_by(nodes: Sequence[Node]) -> frozenset[sizes.Symbol]:
+    return free_symbols(tuple(node.defines for node in nodes))
 
 
 def _loosen(type_: Type, varying: Sequence[bool], defines: list[Poly]) -> Type:
@@ -117,7 +139,7 @@ def loop(
         if sum(map(sum, varying)) == len(defines) - 1:
             break
         block.unlink()
-    inner = _inner_symbols(block) | free_symbols(tuple(defines))
+    inner = defined_by(block.nodes) | free_symbols(tuple(defines))
     count = sizes.maximum(trips, 0)
     if steps[-1].proceed != 1:
         defines.append(function.fresh_symbol())

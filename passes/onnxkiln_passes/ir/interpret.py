@@ -93,6 +93,10 @@ class _Machine:
             case control.BIND_DIM:
                 self.define(node.defines[0], int(operands[0].item()))
                 return []
+            case control.SPLICE:
+                ranges = zip(operands, self.resolve(attrs["ranges"]))
+                spans = [x.ravel()[start : start + length] for x, (start, length) in ranges]
+                return [np.concatenate(spans).reshape(self.resolve(node.result.shape))]
             case control.IF:
                 return self.run(node.regions[0 if self.resolve(attrs["condition"]) else 1])
             case control.LOOP:

@@ -386,7 +386,7 @@ def all_of(conditions: Iterable[Size]) -> Size:
     left = list(dict.fromkeys(conditions))
     while len(left) > _LONGEST_CHAIN:
         left = [all_of(left[k : k + 2]) for k in range(0, len(left), 2)]
-    return reduce(minimum, left, 1)
+    return reduce(minimum, [1, *left])
 
 
 def select(condition: Size, a: Size, b: Size) -> Size:

@@ -17,6 +17,7 @@ _ATTRIBUTES = {
     control.BIND_DIM: {"defines"},
     control.IF: {"condition", "defines"},
     control.LOOP: {"trips", "proceed", "counter", "count", "defines"},
+    control.SPLICE: {"ranges"},
     control.HOST: {"name", "config", "defines"},
 }
 _REGIONS = {control.IF: 2, control.LOOP: 1, control.FUSED: 1}
@@ -100,6 +101,10 @@ def _check_types(node: Node) -> None:
         case control.BIND_DIM:
             fits = [x.count for x in node.operands] == [1] and len(node.defines) == 1
             require(fits and not node.operands[0].dtype.is_float, "a size is one integer")
+        case control.SPLICE:
+            fits = len(node.results) == 1 and 0 < len(node.operands) == len(node.attrs["ranges"])
+            require(fits, "a splice has one result, and a range for each operand")
+            require(all(x.dtype is node.result.dtype for x in node.operands), "the types differ")
         case control.IF:
             fits = all(_fit(b.results, node.results, node.defines) for b in node.regions)
             require(fits, "a branch's results do not fit")

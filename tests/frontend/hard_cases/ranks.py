@@ -237,15 +237,3 @@ CASES = (
     sequence_of_mixed_ranks,
     sequence_grows_in_linear_time,
 )
-PENDING = (
-    one_element_slice_as_bound,
-    loop_value_changes_rank,
-    rank_choice_inside_loop,
-    list_of_squeezed_tensors,
-    many_rank_choices,
-    list_input_of_free_length,
-    index_tuples_of_free_length,
-    concat_skips_empty_part,
-    sequence_of_mixed_ranks,
-    sequence_grows_in_linear_time,
-)

@@ -10,6 +10,7 @@ from onnxkiln_passes.ir.dtypes import BOOL, I64
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 
+from .. import flow
 from ..containers import flat
 from ..indices import along, element, ramp
 from ..registry import converts
@@ -26,17 +27,20 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     return ops.take_along_axis(x, indices, axis)
 
 
-def _coordinates(indices: Value) -> list[Value]:
-    depth = indices.shape[-1]
-    require(isinstance(depth, int), "the indices' last size must be known when compiling")
-    assert isinstance(depth, int)
+def _coordinates(indices: Value, depth: int) -> list[Value]:
+    indices = ops.require_shape(indices, (*indices.shape[:-1], depth), "the indices' last size")
     return [element(indices, k, -1) for k in range(depth)]
 
 
 @converts("GatherND")
-def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> flow.Choice:
     batches = [ramp(indices.shape[k], k, indices.rank - 1) for k in range(batch_dims)]
-    return ops.gather(x, *batches, *_coordinates(indices))
+
+    def build(depth: int) -> list[Value]:
+        return [ops.gather(x, *batches, *_coordinates(indices, depth))]
+
+    depths = range(0 if indices.shape[-1] == 0 else 1, x.rank - batch_dims + 1)
+    return flow.by_size(indices.shape[-1], depths, "the indices' last size", build)
 
 
 def _scattered(write: Callable[..., Value], x: Value, updates: Value, reduction: str) -> Value:
@@ -63,8 +67,11 @@ def scatter_elements(
 
 @converts("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    depth = x.rank + indices.rank - 1 - updates.rank
+    require(0 <= depth <= x.rank, f"the updates cannot have {updates.rank} axes")
+
     def write(x: Value, updates: Value, combine: str | None) -> Value:
-        if places := _coordinates(indices):
+        if places := _coordinates(indices, depth):
             return ops.scatter(x, updates, *places, combine=combine)
         whole = ops.full(indices.shape[:-1], 0, I64)
         return ops.squeeze(ops.scatter(ops.unsqueeze(x, [0]), updates, whole, combine=combine), [0])

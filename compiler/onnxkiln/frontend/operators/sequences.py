@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import zip_longest
-from typing import TypeAlias
+from functools import reduce
 
 import onnx
 
@@ -19,85 +18,26 @@ from onnxkiln_passes.ir.primitives import put
 from onnxkiln_passes.ir.sizes import Shape, Size
 from onnxkiln_passes.patterns import number
 
-from .. import flow
-from ..containers import Form, Item, Listed, Maybe, Packed, as_maybe, flat, form_of, pack
+from .. import flow, loops
+from ..containers import Form, Item, Maybe, as_maybe, flat
 from ..indices import checked_position, checked_size, element, ramp, single
+from ..packed import Listed, Packed, Tensors, compacted, erased, inserted, item_at, rank_at
 from ..ports import declared_form
 from ..registry import Static, converts
 from ..tensors import dtype_of
 from ..translator import Subgraph
+from ..unranked import Outline, Tensor, filled_in, read_size
 from .control_flow import tensors
 from .reductions import sum_over
+from .shapes import concat
 from .slicing import split_into
-
-Tensors: TypeAlias = Listed | Packed
 
 # A split into more parts than this is packed, so that the program stays small.
 _MOST_LISTED = 256
 
 
-def _length(sequence: Tensors) -> Size:
-    return len(sequence.items) if isinstance(sequence, Listed) else sequence.shapes.shape[0]
-
-
-def _packed(sequence: Tensors) -> Packed:
-    return pack(sequence, form_of(sequence).rank or 0)
-
-
 def _read_sizes(x: Value) -> Shape:
     return tuple(map(checked_size, ops.to_sizes(x)))
-
-
-def _read_shape(sequence: Packed, position: Size) -> Shape:
-    shape = ops.to_sizes(element(sequence.shapes, position))
-    whole = sizes.less(-1, shape[-1]) if shape else 1
-    control.check(whole, "cannot read from a sequence whose tensors differ in rank")
-    return tuple(map(checked_size, shape))
-
-
-def _counts(shapes: Value) -> Value:
-    return flat(ops.reduce(abs(shapes), "mul", [1]))
-
-
-def _start(sequence: Packed, position: Size) -> Size:
-    """Where an item's elements begin."""
-    return single(_read_sizes(sum_over(_counts(ops.narrow(sequence.shapes, 0, 0, position)), [0])))
-
-
-def _shared_sizes(sequence: Tensors) -> Sequence[Size | None]:
-    if isinstance(sequence, Packed):
-        return sequence.shared
-    columns = zip_longest(*(x.shape for x in sequence.items))
-    return [column[0] if len(set(column)) == 1 else None for column in columns]
-
-
-def _item(sequence: Tensors, position: Size) -> Value:
-    if isinstance(sequence, Listed) and isinstance(position, int):
-        return sequence.items[position]
-    packed = _packed(sequence)
-    pairs = zip_longest(_read_shape(packed, position), _shared_sizes(sequence))
-    shape = [read if shared is None else shared for read, shared in pairs]
-    values = ops.narrow(packed.values, 0, _start(packed, position), sizes.product(shape))
-    return ops.reshape(values, shape)
-
-
-def _spliced(sequence: Tensors, begin: Size, end: Size, *new: Value) -> Tensors:
-    """The sequence with `new` in place of the items from `begin` to `end`."""
-    form, length = form_of(sequence), _length(sequence)
-    require(all(x.dtype is form.dtype for x in new), f"the sequence holds {form.dtype.name}")
-    if isinstance(sequence, Listed) and isinstance(begin, int) and isinstance(end, int):
-        return Listed(form.dtype, (*sequence.items[:begin], *new, *sequence.items[end:]))
-    rank = max([form.rank or 0, *(x.rank for x in new)])
-    old, added = pack(sequence, rank), pack(Listed(form.dtype, new), rank)
-    first, last = (old.values.count if k == length else _start(old, k) for k in (begin, end))
-
-    def joined(x: Value, begin: Size, middle: Value, end: Size) -> Value:
-        rest = ops.name_size(x.shape[0] - end)
-        return ops.concat([ops.narrow(x, 0, 0, begin), middle, ops.narrow(x, 0, end, rest)], 0)
-
-    return Packed(
-        joined(old.values, first, added.values, last), joined(old.shapes, begin, added.shapes, end)
-    )
 
 
 @converts("SequenceEmpty")
@@ -106,58 +46,59 @@ def sequence_empty(*, dtype: int = onnx.TensorProto.FLOAT) -> Listed:
 
 
 @converts("SequenceConstruct")
-def sequence_construct(*items: Value) -> Tensors:
-    return _spliced(Listed(items[0].dtype), 0, 0, *items)
+def sequence_construct(*items: Tensor) -> Tensors:
+    empty: Tensors = Listed(items[0].dtype)
+    return reduce(sequence_insert, items, empty)
 
 
 @converts("SequenceLength")
 def sequence_length(sequence: Tensors) -> Value:
-    return ops.from_size(_length(sequence))
+    return ops.from_size(sequence.length)
 
 
 @converts("SequenceAt")
-def sequence_at(sequence: Tensors, position: Static) -> Value:
-    return _item(sequence, checked_position(single(position), _length(sequence), "position"))
+def sequence_at(sequence: Tensors, position: Static) -> Tensor:
+    return item_at(sequence, checked_position(single(position), sequence.length, "position"))
 
 
 @converts("SequenceInsert")
-def sequence_insert(sequence: Tensors, x: Value, position: Static = ()) -> Tensors:
-    length = _length(sequence)
+def sequence_insert(sequence: Tensors, x: Tensor, position: Static = ()) -> Tensors:
+    length = sequence.length
     place = checked_position(single(position), length, "position", end=1) if position else length
-    return _spliced(sequence, place, place, x)
+    return inserted(sequence, place, *tensors([x]))
 
 
 @converts("SequenceErase")
 def sequence_erase(sequence: Tensors, position: Static = (-1,)) -> Tensors:
-    place = checked_position(single(position), _length(sequence), "position")
-    return _spliced(sequence, place, place + 1)
+    return erased(sequence, checked_position(single(position), sequence.length, "position"))
 
 
 def _append_each(
     count: Size, outputs: flow.Items, body: Callable[[Size], flow.Items]
 ) -> list[Item]:
-    def step(index: Size, *carried: Tensors) -> flow.Step:
+    def step(index: Size, *carried: Tensors) -> loops.Step:
         made = zip(carried, tensors(body(index)), strict=True)
-        return flow.Step([sequence_insert(sequence, x) for sequence, x in made])
+        return loops.Step([sequence_insert(sequence, x) for sequence, x in made])
 
-    return flow.loop(count, outputs, step)
+    return loops.loop(count, outputs, step)
 
 
 @converts("SequenceMap")
-def sequence_map(first: Tensors, *others: Tensors | Value, body: Subgraph) -> tuple[Item, ...]:
-    count = _length(first)
+def sequence_map(first: Tensors, *others: Item, body: Subgraph) -> tuple[Item, ...]:
+    count = first.length
     for other in others:
-        if not isinstance(other, Value):
+        if isinstance(other, Tensors):
             message = "the sequences have {0} and {1} items"
-            control.check(sizes.equal(count, _length(other)), message, count, _length(other))
+            control.check(sizes.equal(count, other.length), message, count, other.length)
 
     def one(index: Size) -> flow.Items:
-        return body(*(x if isinstance(x, Value) else _item(x, index) for x in (first, *others)))
+        return body(*(item_at(x, index) if isinstance(x, Tensors) else x for x in (first, *others)))
 
     if isinstance(count, int) and 0 < count <= _MOST_LISTED:
         rows = [tensors(one(index)) for index in range(count)]
         return tuple(sequence_construct(*column) for column in zip(*rows))
-    trial = flow.Traced(lambda: one(current().function.fresh_symbol()))  # For the types alone.
+    # For the types alone.
+    trial = flow.Arm(1).build(lambda: one(current().function.fresh_symbol()))
     trial.block.unlink()
     return tuple(_append_each(count, [Listed(x.dtype) for x in tensors(trial.items)], one))
 
@@ -177,15 +118,14 @@ def split_to_sequence(
         control.check(fits, "the parts must add up to {0}, and none be negative", length)
         starts, count = ops.cumulate(lengths, "add", 0) - lengths, lengths.count
         repeated = number(unrepeated(split))
-        usual: list[Size | None] = [None if repeated is None else max(int(repeated), 0)]
 
         def bounds(index: Size) -> Shape:
-            return tuple(single(_read_sizes(element(v, index))) for v in (starts, lengths))
+            length = read_size(lengths, index) if repeated is None else max(int(repeated), 0)
+            return read_size(starts, index), length
     else:
         each = 1 if split is None else single(_read_sizes(split))
         control.check(sizes.less(0, each), "the parts' length must be positive")
         count = sizes.ceil_divide(length, each)
-        usual = [1 if each == 1 else None] if keepdims or split is not None else []
 
         def bounds(index: Size) -> Shape:
             return index * each, 1 if each == 1 else sizes.minimum(each, length - index * each)
@@ -196,22 +136,32 @@ def split_to_sequence(
 
     if isinstance(count, int) and count <= _MOST_LISTED:
         return Listed(x.dtype, tuple(part(index)[0] for index in range(count)))
-    (parts,) = _append_each(count, [Listed(x.dtype)], part)
-    assert isinstance(parts, Packed)
-    return replace(parts, shared=(*x.shape[:axis], *usual, *x.shape[axis + 1 :]))
+    return _append_each(count, [Listed(x.dtype)], part)[0]
 
 
 @converts("ConcatFromSequence")
-def concat_from_sequence(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Value:
-    count = _length(sequence)
-    control.check(sizes.less(0, count), "the sequence is empty")
+def concat_from_sequence(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Value | flow.Choice:
+    control.check(sizes.less(0, sequence.length), "the sequence is empty")
     if isinstance(sequence, Listed):
         items = sequence.items
-        return ops.concat([ops.unsqueeze(x, [axis]) for x in items] if new_axis else items, axis)
-    shapes, first = sequence.shapes, element(sequence.shapes, 0)
-    shape = _read_shape(sequence, 0)
+        if new_axis:
+            return ops.concat([ops.unsqueeze(x, [axis]) for x in items], axis)
+        return concat(*items, axis=axis)
+    packed = compacted(sequence)
+
+    def joined(outline: Outline) -> list[Value]:
+        return [_joined(packed, outline, axis, new_axis)]
+
+    return flow.by_outline(rank_at(packed, 0), packed.outlines, joined)
+
+
+def _joined(sequence: Packed, outline: Outline, axis: int, new_axis: int) -> Value:
+    """`outline` is that of the first item."""
+    count, shapes = sequence.length, sequence.shapes
+    shape, first = filled_in(outline, shapes), element(shapes, 0)
     axis = ops.normalize_axis(axis, len(shape) + new_axis)
-    differs = ~ops.equal(shapes, first) & ~ops.equal(ramp(len(shape)), -1 if new_axis else axis)
+    differs = ~ops.equal(shapes, first) & ~ops.equal(ramp(first.count), -1 if new_axis else axis)
+    differs = differs | ~ops.equal(shapes < 0, first < 0)
     clash = single(ops.to_sizes(ops.reduce(differs, "max", [0, 1])))
     control.check(1 - clash, "the shapes of the sequence's tensors differ")
     if new_axis:

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from onnxkiln_passes.ir import control, ops, sizes
+from onnxkiln_passes.ir.builder import current
+from onnxkiln_passes.ir.control import Span
+from onnxkiln_passes.ir.dtypes import I64
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
+from onnxkiln_passes.ir.primitives import put
 from onnxkiln_passes.ir.sizes import Shape, Size
 
-from ..flow import Arm, Choice
+from ..containers import flat
+from ..flow import Choice, Results, either
 from ..indices import checked_size, from_data, known, marks, pick, shortened
 from ..registry import Static, converts
+from ..unranked import Outlines, Tensor, Unranked, merged
+
+# A squeeze forks on each free size, which keeps them all known, only if they are this few.
+_MOST_FORKED_AXES = 2
 
 
 @converts("Reshape")
@@ -55,30 +65,37 @@ def without_axes(x: Value, axes: Shape) -> Value:
 
 
 @converts("Squeeze")
-def squeeze_1(x: Value, *, axes: Shape = ()) -> Value | Choice:
+def squeeze_1(x: Value, *, axes: Shape = ()) -> Tensor | Choice:
     return squeeze(x, axes)
 
 
 @converts("Squeeze", since=13)
-def squeeze(x: Value, axes: Static = ()) -> Value | Choice:
+def squeeze(x: Value, axes: Static = ()) -> Tensor | Choice:
     if axes:
         return without_axes(x, axes)
 
-    def arm(ones: Sequence[int], axis: int) -> Arm:
-        """Squeezes `ones`, and whichever axes from `axis` on have size one."""
+    if sum(_is_free(sizes.equal(size, 1)) for size in x.shape) > _MOST_FORKED_AXES:
+        return _without_ones(x)
+
+    def from_axis(axis: int, *ones: int) -> Results:
         if axis == x.rank:
-            return lambda rest: rest([ops.squeeze(x, ones)])
-        return choice(ones, axis).arm
+            return [ops.squeeze(x, ones)]
+        rest = partial(from_axis, axis + 1, *ones)
+        return either(sizes.equal(x.shape[axis], 1), partial(rest, axis), rest)
 
-    def choice(ones: Sequence[int], axis: int) -> Choice:
-        is_one = sizes.equal(x.shape[axis], 1)
-        return Choice(
-            is_one,
-            lambda rest: arm([*ones, axis], axis + 1)(rest),
-            lambda rest: arm(ones, axis + 1)(rest),
-        )
+    return Choice({1: partial(from_axis, 0)})
 
-    return choice([], 0) if x.rank else x
+
+def _without_ones(x: Value) -> Unranked:
+    outlines: Outlines = ((),)
+    for size in x.shape:
+        is_one = sizes.equal(size, 1)
+        kept = [(*outline, size) for outline in outlines if is_one != 1]
+        outlines = merged([*kept, *(outline for outline in outlines if is_one != 0)])
+    shape = ops.constant(x.shape, I64)
+    spans = [Span(shape, axis, 1 - sizes.equal(size, 1)) for axis, size in enumerate(x.shape)]
+    rank = ops.name_size(sizes.total(span.length for span in spans))
+    return Unranked(flat(x), control.splice(spans, (rank,)), outlines)
 
 
 @converts("Unsqueeze")
@@ -116,12 +133,52 @@ def tile(x: Value, repeats: Static) -> Value:
 
 @converts("Concat")
 def concat(*parts: Value, axis: int) -> Value:
-    axis = ops.normalize_axis(axis, max(x.rank for x in parts))
-    # Exporters pass an empty tensor of any shape for "nothing".
-    fitting = [x for x in parts if x.count != 0]
-    if all(x.rank == parts[0].rank and x.shape[axis] != 0 for x in parts if x.count == 0):
-        fitting = []
-    return ops.concat(fitting or parts, axis)
+    """As in ONNX Runtime, a part that is empty in a run may have any other sizes."""
+    # Exporters pass an empty tensor of any rank for "nothing".
+    ranks = {x.rank for x in parts if x.count != 0} or {parts[0].rank}
+    require(len(ranks) == 1, "the parts differ in rank")
+    (rank,) = ranks
+    axis = ops.normalize_axis(axis, rank)
+    alike = [x for x in parts if x.rank == rank]
+    kept = [x for x in alike if x.shape[axis] != 0] or alike[:1]
+    for other in range(rank):
+        if other != axis:
+            kept = _agreeing(kept, other, [sizes.less(0, x.shape[axis]) for x in kept])
+    return ops.concat(kept, axis)
+
+
+def _is_free(size: Size) -> bool:
+    return not isinstance(size, int)
+
+
+def _agreeing(parts: list[Value], axis: int, filled: Sequence[Size]) -> list[Value]:
+    """The parts, where those that are not `filled` in a run have the others' size on this axis."""
+    first, *others = sorted(dict.fromkeys(x.shape[axis] for x in parts), key=_is_free)
+    if not others or all(flag == 1 for flag in filled):
+        return parts
+    if all(sizes.equal(first, n) != 0 and current().assume_equal(first, n) for n in others):
+        return [ops.relabel(x, put(x.shape, axis, first)) for x in parts]
+    size = _size_of_filled([x.shape[axis] for x in parts], filled)
+
+    def fitted(x: Value, flag: Size) -> Value:
+        if flag == 1 or x.shape[axis] == size:
+            return ops.require_shape(x, put(x.shape, axis, size), "a part's size")
+        fits = sizes.maximum(sizes.equal(x.shape[axis], size), 1 - flag)
+        control.check(fits, "a part's size is {0} but must be {1}", x.shape[axis], size)
+        return ops.pad_to(x, axis, size)
+
+    return list(map(fitted, parts, filled))
+
+
+def _size_of_filled(found: Sequence[Size], filled: Sequence[Size]) -> Size:
+    """That of the first part that is filled, or else of the first part."""
+    certain = [size for size, flag in zip(found, filled) if flag == 1]
+    if certain:
+        return min(certain, key=_is_free)
+    chosen = found[0]
+    for size, flag in reversed(list(zip(found, filled))):
+        chosen = chosen if size == chosen else ops.name_size(sizes.select(flag, size, chosen))
+    return chosen
 
 
 def _require_mode(mode: str) -> None:

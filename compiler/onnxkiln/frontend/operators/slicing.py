@@ -6,11 +6,25 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from onnxkiln_passes.ir import control, ops, sizes
+from onnxkiln_passes.ir.dtypes import I64
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
+from onnxkiln_passes.ir.partial_values import elements_of
 from onnxkiln_passes.ir.sizes import LARGEST, Shape, Size
 
-from ..indices import along, checked_size, from_data, ramp, shortened, single, spread, wrapped
+from .. import flow
+from ..containers import flat
+from ..indices import (
+    along,
+    checked_size,
+    from_data,
+    known,
+    ramp,
+    shortened,
+    single,
+    spread,
+    wrapped,
+)
 from ..registry import Site, Static, converts
 from .arithmetic import floor_mod
 from .constants import step_count
@@ -23,7 +37,7 @@ def _tamed(bound: Size) -> Size:
     return bound
 
 
-def _slice_axis(x: Value, axis: int, start: Size, end: Size, step: Size) -> Value:
+def _slice_axis(x: Value, axis: int, start: Size, end: Size, step: Size, most: Size) -> Value:
     length = x.shape[axis]
     if step == 1 and start == 0 and end in (length, LARGEST):
         return x
@@ -42,24 +56,62 @@ def _slice_axis(x: Value, axis: int, start: Size, end: Size, step: Size) -> Valu
         shortened(sizes.select(ahead, *pair), signed=True) for pair in zip(forward, backward)
     )
     count = step_count(last - first, step)
+    count = count if most == LARGEST else sizes.minimum(count, most)
     return ops.narrow(x, axis, 0 if count == 0 else first, count, 1 if count in (0, 1) else step)
 
 
-@converts("Slice")
-def slice_1(x: Value, *, starts: Shape, ends: Shape, axes: Shape = ()) -> Value:
-    return slice_(x, starts, ends, axes)
-
-
-@converts("Slice", since=10)
-def slice_(x: Value, starts: Static, ends: Static, axes: Static = (), steps: Static = ()) -> Value:
+def _slice(
+    x: Value, starts: Shape, ends: Shape, axes: Shape = (), steps: Shape = (), longest: Shape = ()
+) -> Value:
     axes = axes or tuple(range(len(starts)))
+    lists = (starts, ends, steps or [1] * len(starts), longest or [LARGEST] * len(starts))
     bounds = [
         spread(axes, [_tamed(bound) for bound in given], [default] * x.rank)
-        for given, default in ((starts, 0), (ends, LARGEST), (steps or [1] * len(starts), 1))
+        for given, default in zip(lists, (0, LARGEST, 1, LARGEST))
     ]
     for axis, bound in enumerate(zip(*bounds)):
         x = _slice_axis(x, axis, *bound)
     return x
+
+
+@converts("Slice")
+def slice_1(x: Value, *, starts: Shape, ends: Shape, axes: Shape = ()) -> Value:
+    return _slice(x, starts, ends, axes)
+
+
+@converts("Slice", since=10)
+def slice_(
+    x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value | flow.Choice:
+    """The lists have one length, so that any of them can tell it for all."""
+    lists = [v for v in (starts, ends, axes, steps) if v is not None and v.count != 0]
+
+    def build(length: int) -> Value:
+        first, last = _of_length(starts, length), _of_length(ends, length)
+        places, strides = (
+            ops.to_sizes(_of_length(v, length)) if v and v in lists else () for v in (axes, steps)
+        )
+        bounds = ops.to_sizes(first), ops.to_sizes(last)
+        plain = known(places) is not None and all(stride == 1 for stride in strides)
+        longest = _longest(first, last) if plain and any(map(from_data, bounds[0])) else ()
+        return _slice(x, *bounds, places, strides, longest)
+
+    if not lists:
+        return x
+    if fixed := [v.count for v in lists if isinstance(v.count, int)]:
+        return build(fixed[0])
+    lengths = range(1, x.rank + 1)
+    return flow.by_size(starts.count, lengths, "the number of starts", lambda n: [build(n)])
+
+
+def _of_length(values: Value, length: int) -> Value:
+    return ops.require_shape(flat(values), [length], "the length of a list")
+
+
+def _longest(starts: Value, ends: Value) -> Shape:
+    """A bound on each axis of a slice like `v[i:i+1]`, whose result is often a list itself."""
+    spans = elements_of(ends.astype(I64) - starts.astype(I64))
+    return tuple(span if isinstance(span, int) and span >= 0 else LARGEST for span in spans)
 
 
 def split_into(x: Value, axis: int, lengths: Sequence[Size]) -> tuple[Value, ...]:
@@ -80,11 +132,12 @@ def split_(
     x: Value, split: Static = (), *, node: Site, axis: int = 0, num_outputs: int = 0
 ) -> tuple[Value, ...]:
     axis = ops.normalize_axis(axis, x.rank)
-    length = x.shape[axis]
+    length, count = x.shape[axis], len(node.outputs)
+    require(len(split) in (0, count), f"there are {len(split)} parts for {count} outputs")
     if not split and num_outputs:
         part = sizes.ceil_divide(length, num_outputs)
         split = (*[part] * (num_outputs - 1), length - part * (num_outputs - 1))
-    return split_into(x, axis, split or (length // len(node.outputs),) * len(node.outputs))
+    return split_into(x, axis, split or (length // count,) * count)
 
 
 @converts("Pad")
