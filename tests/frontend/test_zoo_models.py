@@ -31,6 +31,55 @@ def cases_in(folder):
     return {path.stem: dict(np.load(path)) for path in sorted(folder.glob("*.npz"))}
 
 
+def variations(x, rng):
+    """Twenty inputs of the shape of `x`: silent, steady, faint, loud, spiky and half empty."""
+    shuffled = [rng.permutation(x.ravel()).reshape(x.shape) for _ in range(12)]
+    tail = np.arange(x.shape[-1]) >= x.shape[-1] // 2
+    steady = [np.full_like(x, value) for value in (0, x.max(), x.min())]
+    common = [*steady, x * tail, x * ~tail, x[..., ::-1], np.sort(x), np.roll(x, 1)]
+    if x.dtype.kind != "f":
+        return [*common, *shuffled]
+    scaled = [x * factor for factor in (1e-30, 1e-6, 1e-3, -1, 30, 255)]
+    spiky = [np.where(rng.random(x.shape) < 0.01, fill, x) for fill in (300, -9999)]
+    return [*common, *scaled, *spiky, np.sign(x), np.rint(x), *shuffled[:2]]
+
+
+def assert_finite_where_expected(ours, theirs, label):
+    for actual, expected in zip(ours, theirs, strict=True):
+        if isinstance(expected, np.ndarray) and expected.dtype.kind == "f":
+            finite = np.isfinite(expected)
+            # A size that depends on data, such as a duration, may round the other way.
+            checked = finite if actual.shape == expected.shape else finite.all()
+            assert np.isfinite(actual[checked]).all(), label
+
+
+@pytest.mark.parametrize("name", [*main.MODELS, *heldout.MODELS])
+def test_varied_inputs_give_finite_outputs_wherever_onnx_runtime_does(name):
+    folder, rng = built(name), np.random.default_rng(0)
+    ours, theirs = compiled(folder / "model.onnx"), reference(folder / "model.onnx")
+    feeds = min(cases_in(folder).values(), key=lambda case: sum(x.size for x in case.values()))
+    varied = {key: variations(x, rng) for key, x in feeds.items() if x.size > 4}
+    for k in range(20):
+        case = feeds | {key: np.array(xs[k], feeds[key].dtype) for key, xs in varied.items()}
+        assert_finite_where_expected(ours(case), theirs(case), f"variation {k}")
+
+
+def test_kokoro_gives_a_finite_waveform_of_the_right_length():
+    """Its vocoder takes the phase of a spectrum, and is too chaotic to compare sample by sample."""
+    from huggingface_hub import hf_hub_download
+
+    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    ours, theirs, rng = compiled(path), reference(path), np.random.default_rng(0)
+    for k in range(20):
+        feeds = {
+            "input_ids": np.array([[0, *rng.integers(1, 170, 1 + k // 2), 0]]),
+            "style": np.float32(rng.normal(size=(1, 256)) * rng.choice([0, 0.05, 0.15])),
+            "speed": np.float32([rng.uniform(0.9, 2)]),
+        }
+        (actual,), (expected,) = ours(feeds), theirs(feeds)
+        assert actual.shape == expected.shape and np.isfinite(actual).all()
+
+
 @pytest.mark.parametrize("name", QUANTISED)
 def test_a_quantised_model_differs_by_rounding_alone(name):
     folder = built(name)
