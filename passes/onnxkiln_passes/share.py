@@ -93,7 +93,7 @@ class _Kernel:
         step = self.steps[slot.step]
         if slot.part == "operands":
             old = step.operands[slot.position]
-            held = Value(old.type, data=np.full(np.shape(old.data), size, object))
+            held = Value(old.type, data=np.full((1,) * old.rank, size, object))
             step.use(p.put(step.operands, slot.position, held))
         else:
             items = step.attrs[slot.part]
@@ -161,5 +161,5 @@ def _share(family: Sequence[_Kernel], function: Function, bindings: dict[Node, l
                 with building(function, bindings[kernel.node]):
                     symbol = control.bind_dim(ops.constant(count, I64), signed=False)
                 symbols[counts].append(sizes.minimum(symbol, most))
-        for kernel, symbol in zip(family, symbols[counts]):
-            kernel.pass_integer(slot, least + unit * symbol)
+        for kernel, bounded in zip(family, symbols[counts]):
+            kernel.pass_integer(slot, least + unit * bounded)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from command_line import DIGITS, IMAGES, ROOT
 
-from benchmarks import chart, commands
+from benchmarks import budgets, chart, commands
 from benchmarks.operators.cases import CASES, SIZES
 from benchmarks.targets import TARGETS
 from benchmarks.zoo import heldout, main
@@ -89,3 +89,14 @@ def test_every_command_is_timed_on_both_models():
     rows = [line.split("|")[2:-1] for line in done.stdout.splitlines() if line.startswith("| `")]
     assert len(rows) == len(commands.COMMANDS) + len(commands.PROGRAMS)
     assert all(float(cell) > 0 for row in rows for cell in row)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("seconds", "status", "verdict"), [(np.inf, 0, "met"), (0, 1, "MISSED")])
+def test_a_missed_budget_fails(monkeypatch, capsys, seconds, status, verdict):
+    changed = [budget._replace(seconds=seconds) for budget in budgets.BUDGETS]
+    monkeypatch.setattr(budgets, "BUDGETS", changed)
+    assert budgets.main(["suppression", "compile"]) == status
+    rows = [line.split("|")[2:-1] for line in capsys.readouterr().out.splitlines()[3:]]
+    assert [row[-1].strip() for row in rows] == [verdict] * 2
+    assert all(float(cell) > 0 for row in rows for cell in row[1:3])

@@ -36,8 +36,15 @@ def record_length(plan: Plan) -> int:
 
 def _entries(plan: Plan) -> list[Buffer | Symbol | int | str]:
     """What a record holds. An integer stands for the message of that site."""
-    given = [*plan.arguments(), *plan.kernel.symbols, *range(len(plan.kernel.sites))]
-    return [*given, *THREADS.free, _CONTEXT, *plan.temporaries]
+    sites = range(len(plan.kernel.sites))
+    return [
+        *plan.arguments(),
+        *plan.kernel.symbols,
+        *sites,
+        *THREADS.free,
+        _CONTEXT,
+        *plan.temporaries,
+    ]
 
 
 @lru_cache(maxsize=1024)

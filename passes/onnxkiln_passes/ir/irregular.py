@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .dtypes import BOOL, I64, Array
+from .dtypes import BOOL, F32, I64, Array
 from .errors import require
 from .evaluate import wrap
 from .graph import Type, Value
@@ -79,3 +79,48 @@ def nonzero(x: Value, *, count: Size) -> Type:
     """Where a vector is true. `count` is how often it is."""
     require(x.dtype is BOOL and x.rank == 1, f"nonzero takes a bool vector, not {x.type}")
     return Type(I64, (count,))
+
+
+def intersection_over_union(
+    a: Sequence[Any], b: Sequence[Any], maximum: Callable[..., Any], minimum: Callable[..., Any]
+) -> Any:
+    """Of boxes, each as the coordinates of its low corner and then of its high one."""
+
+    def area(box: Sequence[Any]) -> Any:
+        return (box[2] - box[0]) * (box[3] - box[1])
+
+    low = list(map(maximum, a[:2], b[:2]))
+    shared = area([*low, *map(maximum, low, map(minimum, a[2:], b[2:]))])
+    return shared / (area(a) + area(b) - shared)
+
+
+def _suppress(boxes: Array, scores: Array, allowed: Array, *floor: Array, most: int) -> Array:
+    taken = np.full((*scores.shape[:2], most), -1)
+    for image, label in np.ndindex(taken.shape[:2]):
+        own = scores[image, label]
+        left = _sort(own, count=len(own), descending=True)
+        left = left[own[left] > floor[0]] if floor else left
+        for slot in range(most):
+            if not len(left):
+                break
+            taken[image, label, slot], left = left[0], left[1:]
+            best, others = boxes[image, taken[image, label, slot]], boxes[image, left].T
+            with np.errstate(all="ignore"):
+                overlap = intersection_over_union(list(best), list(others), np.maximum, np.minimum)
+            left = left[~(overlap > allowed)]
+    return taken
+
+
+@_with_numpy(_suppress)
+def suppress(boxes: Value, scores: Value, allowed: Value, *floor: Value, most: Size) -> Type:
+    """For each image and class, the first `most` boxes that are taken, and then -1.
+
+    `boxes` is [batch, count, 4] and `scores` [batch, classes, count]. In descending order of score,
+    a box is taken unless it overlaps a taken one by more than `allowed`. With a `floor`, only
+    scores above that count.
+    """
+    batch, classes, count = scores.shape
+    wanted = [(batch, count, 4), scores.shape, (), *[()] * len(floor)]
+    found = [x.type for x in (boxes, scores, allowed, *floor)]
+    require(found == [Type(F32, shape) for shape in wanted], f"cannot suppress with {found}")
+    return Type(I64, (batch, classes, most))

@@ -137,7 +137,7 @@ def concat(*parts: Formula, axis: int) -> Formula:
 
 
 @Primitive
-def gather(x: Formula, *indices: Formula, axis: int, sites: Sequence[int] = ()) -> Formula:
+def gather(x: Formula, *indices: Formula, axis: int, sites: Sequence[int | None] = ()) -> Formula:
     """NumPy's `x[:, ..., i, j, ...]`, with one tensor of indices for each axis from `axis` on.
 
     Only the code generator gives `sites`, which has the `Lookup.site` of each.

@@ -116,7 +116,3 @@ CASES = (
     suppression_stops_early,
     many_small_parts_compile,
 )
-PENDING = (
-    dft_of_prime_length,
-    suppression_stops_early,
-)

@@ -17,6 +17,7 @@ from ..emitter import Emitter
 from ..plan import Plan, Stage
 from .loops import fill
 from .sorting import sort
+from .suppression import suppress
 
 _COLUMNS_A_TASK = 256
 
@@ -98,4 +99,5 @@ _SCHEDULES: dict[Op, Callable[..., Any]] = {
     ops.cumulate: _cumulate,
     ops.nonzero: _nonzero,
     ops.sort: sort,
+    ops.suppress: suppress,
 }

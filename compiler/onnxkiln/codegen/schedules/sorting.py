@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 from onnxkiln_passes.ir import sizes
@@ -14,6 +13,7 @@ from onnxkiln_passes.ir.sizes import Counter, Size
 from ..emitter import Emitter
 from ..lanes import lanes_in
 from ..plan import Plan, Stage, scratch
+from .variables import as_long_as, variable
 
 _RUN = 32  # Runs this long are sorted by counting, for each key, those that precede it.
 
@@ -30,12 +30,12 @@ def sort(plan: Plan, x: Formula, *, count: Size, descending: bool) -> None:
         row = sizes.unravel(task, leading)
 
         def entry(at: Size) -> tuple[Expr, Expr]:
-            key = _key(x[(*row, at)])
+            key = sort_key(x[(*row, at)])
             return ~key if descending else key, const(at, I64)
 
         entries = _Entries(e, keys, places, lanes)
         e.vectors(room, [lanes], lambda k: entries.put(0, k, entry(k)))
-        seen, filled, unsorted = _variable(e, room), _variable(e, room), e.local(BOOL, 1)[0]
+        seen, filled, unsorted = variable(e, room), variable(e, room), e.local(BOOL, 1)[0]
         e.store(unsorted, const(True, BOOL))
         with e.repeat_while(unsorted):
             entries.sort(e.read_index(filled))
@@ -54,7 +54,7 @@ def _key_type(dtype: DType) -> DType:
     return named(f"int{8 * dtype.itemsize}") if dtype.is_float else dtype
 
 
-def _key(x: Expr) -> Expr:
+def sort_key(x: Expr) -> Expr:
     """An integer that orders as `x` does, with both zeros equal and NaN last."""
     if not x.dtype.is_float:
         return x
@@ -64,27 +64,12 @@ def _key(x: Expr) -> Expr:
     return apply("select", apply("isnan", x), largest, signed)
 
 
-def _variable(e: Emitter, start: Size) -> Load:
-    place = e.local(I64, 1)[0]
-    e.store(place, const(start, I64))
-    return place
-
-
-@contextmanager
-def _as_long_as(e: Emitter, condition: Expr) -> Iterator[None]:
-    flag = e.local(BOOL, 1)[0]
-    e.store(flag, condition)
-    with e.repeat_while(flag):
-        yield
-        e.store(flag, condition)
-
-
 class _Entries:
     """Keys and their places. Each pass of a sort copies them from one side to the other."""
 
     def __init__(self, e: Emitter, keys: Buffer, places: Buffer, lanes: int) -> None:
         self.e, self.keys, self.places, self.lanes = e, keys, places, lanes
-        self.side = _variable(e, 0)
+        self.side = variable(e, 0)
 
     def get(self, side: Size, at: Size) -> tuple[Load, Load]:
         return self.keys[side, at], self.places[side, at]
@@ -104,7 +89,7 @@ class _Entries:
         """Appends the row's next entries that precede the last one, while there is room."""
         e, lanes, side = self.e, self.lanes, self.e.read_index(self.side)
         worst = e.let(self.keys[side, e.read_index(filled) - 1])
-        with _as_long_as(e, (seen < const(length, I64)) & (filled <= const(room - lanes, I64))):
+        with as_long_as(e, (seen < const(length, I64)) & (filled <= const(room - lanes, I64))):
             start = e.read_index(seen)
             ahead, _ = entry(e.index(sizes.minimum(start, length - lanes)) + lanes_in(lanes))
             with e.when(ahead < worst), e.loop(sizes.minimum(lanes, length - start)) as k:
@@ -117,8 +102,8 @@ class _Entries:
         """Equal keys keep their order."""
         e = self.e
         self._each_run(count, _RUN, self._count_ranks)
-        length = _variable(e, _RUN)
-        with _as_long_as(e, length < const(count, I64)):
+        length = variable(e, _RUN)
+        with as_long_as(e, length < const(count, I64)):
             run = e.read_index(length)
             self._each_run(count, 2 * run, partial(self._merge, run))
             e.store(length, length * 2)
@@ -142,7 +127,7 @@ class _Entries:
 
     def _merge(self, run: Size, side: Size, start: Size, count: Size) -> None:
         e, middle = self.e, start + sizes.minimum(run, count)
-        left, right = _variable(e, start), _variable(e, middle)
+        left, right = variable(e, start), variable(e, middle)
         with e.loop(count) as k:
             a, b = (self.keys[side, e.read_index(next_)] for next_ in (left, right))
             remains = right < const(start + count, I64)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from onnxkiln_passes.ir import control, ops, sizes
-from onnxkiln_passes.ir.dtypes import I64
+from onnxkiln_passes.ir import control, irregular, ops, sizes
+from onnxkiln_passes.ir.dtypes import F32, I64
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Size
 
-from ..indices import along, element, ramp, single, size_of
+from ..containers import flat
+from ..indices import along, checked_size, element, ramp, single, size_of
 from ..registry import Site, Static, converts
 from .arithmetic import like
 from .reductions import sum_over
@@ -26,18 +27,6 @@ def _corners(boxes: Value, centred: bool) -> Value:
     return ops.concat(ends, -1)
 
 
-def _overlap(a: Value, b: Value) -> Value:
-    """Intersection over union. Each column is a box."""
-
-    def area(low: Value, high: Value) -> Value:
-        sides = ops.maximum(high - low, 0)
-        return element(sides, 0) * element(sides, 1)
-
-    (low_a, high_a), (low_b, high_b) = ([ops.narrow(x, 0, k, 2) for k in (0, 2)] for x in (a, b))
-    shared = area(ops.maximum(low_a, low_b), ops.minimum(high_a, high_b))
-    return shared / (area(low_a, high_a) + area(low_b, high_b) - shared)
-
-
 @converts("NonMaxSuppression")
 def non_max_suppression(
     boxes: Value,
@@ -50,28 +39,21 @@ def non_max_suppression(
 ) -> Value:
     batch, classes, count = scores.shape
     boxes = ops.require_shape(boxes, [batch, count, 4], "a size of the boxes")
-    corners = ops.swap_last(_corners(boxes, bool(center_point_box)))
-    limit = sizes.maximum(single(most or (0,)), 0)
-    allowed = 0 if iou_threshold is None else ops.reshape(iou_threshold, ())
-
-    def one_class(pair: Size, selected: Value) -> control.Iteration:
-        image, label = (0, pair) if batch == 1 else (pair // (classes or 1), pair % (classes or 1))
-        own, candidates = element(element(scores, image), label), ramp(count)
-        if score_threshold is not None:
-            candidates = ops.nonzero(own > ops.reshape(score_threshold, ()))
-        ranked = ops.gather(candidates, ops.sort(ops.gather(own, candidates), descending=True))
-
-        def take_best(_: Size, left: Value) -> control.Iteration:
-            shapes = ops.gather(element(corners, image), left, axis=1)
-            beaten = _overlap(ops.narrow(shapes, 1, 0, 1), shapes) > allowed
-            rest = ops.gather(left, ops.nonzero(~beaten & (ramp(left.count) > 0)))
-            row = ops.concat([ops.constant([image, label], I64), ops.narrow(left, 0, 0, 1)], 0)
-            return control.Iteration([rest], [row], sizes.less(0, rest.count))
-
-        _, rows = control.loop(sizes.minimum(limit, ranked.count), [ranked], take_best)
-        return control.Iteration([ops.concat([selected, rows], 0)])
-
-    return control.loop(batch * classes, [ops.full([0, 3], 0, I64)], one_class)[0]
+    control.check(sizes.less(count, 2**32), "{0} boxes are too many", count)
+    limit = checked_size(sizes.clamp(single(most or (0,)), 0, count))
+    allowed = ops.constant(0, F32) if iou_threshold is None else iou_threshold
+    thresholds = [allowed] if score_threshold is None else [allowed, score_threshold]
+    taken = irregular.suppress(
+        _corners(boxes.astype(F32), bool(center_point_box)),
+        scores.astype(F32),
+        *(ops.reshape(x.astype(F32), ()) for x in thresholds),
+        most=limit,
+    )
+    places = ops.unsqueeze(ops.nonzero(flat(taken >= 0)), [1])
+    per_class, per_image = (ops.from_size(sizes.maximum(n, 1)) for n in (limit, classes))
+    pairs = places / per_class
+    images, labels = pairs / per_image, ops.apply("rem", pairs, per_image)
+    return ops.concat([images, labels, ops.gather(flat(taken), places)], 1)
 
 
 def _per_region(regions: Size, pool: Callable[[Size], Value]) -> Value:

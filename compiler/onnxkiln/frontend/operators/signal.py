@@ -1,10 +1,7 @@
-"""Fourier transforms, as matrix products. A complex number is a last axis of size two."""
+"""Operators on signals. A complex number is a last axis of size two."""
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
 import onnx
 
 from onnxkiln_passes.ir import control, ops, sizes
@@ -13,53 +10,11 @@ from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Size
 
-from ..indices import checked_position, checked_size, on_axis, ramp, single, size_of
+from ..fourier import transform
+from ..indices import checked_position, checked_size, on_axis, ramp, single
 from ..registry import Static, converts
 from ..tensors import dtype_of
 from .arithmetic import like
-
-_LONGEST_DIRECT = 256
-
-
-def _turns(steps: Value, length: Size, sign: int) -> tuple[Value, Value]:
-    """The cosine and sine of `steps / length` whole turns."""
-    whole = ops.from_size(sizes.maximum(length, 1))
-    angle = ops.apply("rem", steps, whole).astype(F64) / whole.astype(F64) * (sign * 2 * math.pi)
-    return ops.apply("cos", angle), ops.apply("sin", angle)
-
-
-def _direct(x: Value, sign: int) -> Value:
-    *batch, length, parts = x.shape
-    cos, sin = _turns(ramp(length, 0, 4) * ramp(length, 2, 4), length, sign)
-    source, target = ramp(parts, 1, 4), ramp(2, 3, 4)
-    matrix = ops.where(ops.equal(source, target), cos, ops.where(source < target, sin, -sin))
-    rows = ops.reshape(x, [sizes.product(batch), length * parts])
-    product = ops.matmul(rows, ops.reshape(matrix.astype(x.dtype), [length * parts, length * 2]))
-    return ops.reshape(product, [*batch, length, 2])
-
-
-def _radix(length: Size) -> Size:
-    """The largest short factor of `length` that is at most its square root."""
-    trial, whole = ramp(_LONGEST_DIRECT).astype(F64) + 1, ops.from_size(length, F64)
-    divides = ops.equal(ops.apply("rem", whole, trial), 0) & (trial * trial <= whole)
-    return size_of(ops.reduce(ops.where(divides, trial, 1), "max", [0]))
-
-
-def _transform(x: Value, sign: int) -> Value:
-    """Along the axis before the last. A long one is split in two, as Cooley and Tukey do."""
-    *batch, length, parts = x.shape
-    radix = 1 if sizes.at_most(length, _LONGEST_DIRECT) else _radix(length)
-    if radix == 1:
-        return _direct(x, sign)
-    rest = ops.name_size(length // radix)
-    y = _direct(ops.move_axis(ops.reshape(x, [*batch, radix, rest, parts]), -3, -2), sign)
-    cos, sin = (
-        t.astype(x.dtype) for t in _turns(ramp(rest, 0, 3) * ramp(radix, 1, 3), length, sign)
-    )
-    real, imaginary = (ops.narrow(y, -1, k, 1) for k in (0, 1))
-    y = ops.concat([real * cos - imaginary * sin, real * sin + imaginary * cos], -1)
-    y = (_transform if isinstance(rest, int) else _direct)(ops.move_axis(y, -3, -2), sign)
-    return ops.reshape(ops.move_axis(y, -3, -2), [*batch, length, 2])
 
 
 def _is_own_mirror(length: Size) -> Value:
@@ -68,16 +23,10 @@ def _is_own_mirror(length: Size) -> Value:
     return ops.equal(doubled, 0) | ops.equal(doubled, ops.from_size(length))
 
 
-def _with_real_bins_settled(spectrum: Value) -> Value:
-    """Where a real signal's bin is real and negative, its phase must come out as +pi.
-
-    Exporters spell atan2 with `imaginary > 0`, so a true zero would give -pi, which a vocoder never
-    saw in training. The least positive number stands in for it.
-    """
-    negative = ops.narrow(spectrum, -1, 0, 1) < 0
-    least = ops.constant(np.finfo(spectrum.dtype.storage).tiny, spectrum.dtype)
+def _with_real_bins(spectrum: Value) -> Value:
+    """Two bins of a real signal are real. A residue of either sign would decide their phase."""
     imaginary = _is_own_mirror(spectrum.shape[-2]) & ops.equal(ramp(2), 1)
-    return ops.where(imaginary, ops.where(negative, least, 0), spectrum)
+    return ops.where(imaginary, 0, spectrum)
 
 
 def _dft(x: Value, length: Size | None, inverse: int, onesided: int) -> Value:
@@ -90,13 +39,13 @@ def _dft(x: Value, length: Size | None, inverse: int, onesided: int) -> Value:
     length = checked_size(length)
     wide = ops.pad_to(ops.widen(x), -2, length)
     if not inverse:
-        spectrum = _transform(wide, -1)
-        spectrum = _with_real_bins_settled(spectrum) if parts == 1 else spectrum
+        spectrum = transform(wide, -1)
+        spectrum = _with_real_bins(spectrum) if parts == 1 else spectrum
         return like(ops.pad_to(spectrum, -2, length // 2 + 1) if onesided else spectrum, x)
     if onesided:
         mirrored = ops.where(ramp(length, 0, 2) * 2 < ops.from_size(length), wide * 2, 0)
         wide = ops.where(_is_own_mirror(length), wide, mirrored)
-    signal = _transform(wide, 1) / ops.from_size(length, wide.dtype)
+    signal = transform(wide, 1) / ops.from_size(length, wide.dtype)
     return like(ops.narrow(signal, -1, 0, 1) if onesided else signal, x)
 
 
