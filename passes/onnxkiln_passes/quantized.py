@@ -14,6 +14,7 @@ from .ir.graph import Function, Node, Value
 from .ir.quantization import centered, dequantize, float_level, quantize
 from .patterns import private, remake
 from .rewrite import node_rule, rewrite, rule
+from .rounding import is_round
 
 # Sums of this many products of differences of bytes fit int32.
 _LONGEST_EXACT_SUM = (2**31 - 1) // 255**2
@@ -123,8 +124,12 @@ def _is_scaled_sum(x: Value, steps: int = 6) -> bool:
 
 
 def _level(x: Value, scale: Value, zero: Value) -> Value:
-    """A product's sum is multiplied, as by QLinearConv. It already differs in its last bit."""
-    steps = x * (1 / scale) if _is_positive(scale) and _is_scaled_sum(x) else x / scale
+    """A product's sum is multiplied, as by QLinearConv. It already differs in its last bit.
+
+    That holds only for a calibrated scale: with a round one, sums land on ties exactly.
+    """
+    calibrated = scale.data is not None and _is_positive(scale) and not is_round(scale.data)
+    steps = x * (1 / scale) if calibrated and _is_scaled_sum(x) else x / scale
     return float_level(steps, zero, zero.dtype.limits)
 
 

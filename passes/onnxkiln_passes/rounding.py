@@ -32,10 +32,14 @@ def is_learned(weights: Formula, arrays: Mapping[Buffer, Array]) -> bool:
     steps = [size // max(part, 1) for size, part in zip(whole, shape)]
     spread = Formula(weights.dtype, shape, lambda i: weights[[j * n for j, n in zip(i, steps)]])
     magnitudes = np.abs(evaluate(spread, arrays))
-    if len(np.unique(magnitudes)) <= _FEW_VALUES or not magnitudes.any(axis=(-2, -1)).all():
-        return False
+    masks_a_tap = not magnitudes.any(axis=(-2, -1)).all()
+    return not (len(np.unique(magnitudes)) <= _FEW_VALUES or masks_a_tap or is_round(magnitudes))
+
+
+def is_round(magnitudes: Array) -> bool:
+    """Whether these are small whole numbers, once scaled by one power of two."""
     units = np.ldexp(magnitudes, _WHOLE_NUMBER_BITS - np.frexp(magnitudes.max())[1])
-    return bool(np.any(units != np.rint(units)))
+    return bool(np.all(units == np.rint(units)))
 
 
 def _has_learned_weights(node: Node) -> bool:

@@ -116,6 +116,24 @@ def test_no_scale_is_folded_where_the_model_can_see_it(observer, steps):
     assert_close(interpreted(model, opt_level=3)(feeds), reference(model)(feeds), 0, 0)
 
 
+@pytest.mark.parametrize("scale", [6, 14, 22, 82])
+def test_a_quantised_sum_on_a_tie_rounds_to_even(scale):
+    rng = np.random.default_rng(0)
+    w, x = (rng.integers(-9, 10, shape, np.int8) for shape in ((30, 8), (2000, 30)))
+    model = parse(
+        """g (int8[n,30] x) => (int8[n,8] y) {
+            a = DequantizeLinear(x, one)  b = DequantizeLinear(w, one)  sum = MatMul(a, b)
+            y = QuantizeLinear(sum, scale, zero)
+        }""",
+        w=w,
+        one=f32(1),
+        scale=f32(scale),
+        zero=np.int8(0),
+    )
+    expected = np.rint(x.astype(int) @ w / scale).clip(-128, 127).astype(np.int8)
+    assert_close(interpreted(model, opt_level=3)({"x": x}), [expected])
+
+
 @every_level
 @pytest.mark.parametrize(("name", "dtype"), [("float", "f4"), ("float16", "f2"), ("double", "f8")])
 def test_an_exported_atan2_means_what_it_does_in_pytorch(name, dtype, level):
