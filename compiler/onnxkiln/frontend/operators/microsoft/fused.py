@@ -9,6 +9,7 @@ from onnxkiln_passes.ir import composites, ops
 from onnxkiln_passes.ir.dtypes import I32
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
+from onnxkiln_runtime.errors import Unsupported
 
 from ...delegation import standard
 from ...registry import Site, converts
@@ -163,7 +164,9 @@ def pairwise_distance(a: Value, b: Value, *, metric: str = "sqeuclidean") -> Val
 
 
 @converts("GatedAdd", domain=DOMAIN)
-def gated_add(x: Value, y: Value, gate: Value) -> Value:
+def gated_add(x: Value, y: Value, gate: Value, gate_weight: Value | None) -> Value:
+    if gate_weight is not None:
+        raise Unsupported("gate_weight is not supported")
     return x + y * gate
 
 

@@ -31,6 +31,9 @@ def _rotary_places(span: Span, length: Size, total: Size, given: Value | None) -
     places = span.places(length)
     if given:
         given = ops.require_shape(given, (places.shape[0], given.shape[1]), "the batch size")
+        needed = sizes.select(sizes.equal(total, length), sizes.minimum(length, 1), length)
+        enough = sizes.less_equal(needed, given.shape[1])
+        control.check(enough, "{0} positions do not cover {1} tokens", given.shape[1], length)
         places = ops.pad_to(given, 1, length)
     if span.is_padded:  # Padding may lie beyond the table of angles.
         return ops.where(ramp(length).astype(I32) < ops.squeeze(span.count, [2, 3]), places, 0)
@@ -155,7 +158,8 @@ def group_query_attention(
         return [ops.where(filled, ops.pad_to(past, 2, capacity), 0) for past in pasts if past]
 
     has_keys = 1 if k.shape[2] == length or not past_key else sizes.less(0, k.shape[2])
-    caches = [x for x in flow.branch(has_keys, appended, borrowed) if isinstance(x, Value)]
+    chosen = flow.choose(flow.either(has_keys, appended, borrowed))
+    caches = [x for x in chosen if isinstance(x, Value)]
     keys, values = (s.decoded(ops.narrow(x, 2, 0, visible)) for s, x in zip(storages, caches))
 
     # A sink is one more key, of zeros, with its own bias and a value of zero.
