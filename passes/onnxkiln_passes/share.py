@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,8 @@ from .ir.control import FUSED
 from .ir.dtypes import F32, F64, I32, I64
 from .ir.graph import Function, Node, Value
 from .ir.op import TensorOp, is_literal
-from .ir.sizes import Poly, Size
+from .ir.sizes import Poly, Shape, Size
+from .ir.term import walk
 
 # Fewer, such as the slices of Q, K and V, compile quickly and keep what their constants prove.
 _FEWEST_VARIANTS = 8
@@ -47,8 +49,9 @@ class _Kernel:
         self._numbers: dict[Value, int] = {}
         # Each layer of a quantised model has its own scales, and is tuned on its own.
         self._quantized = any(is_anchor(n) and n.result.dtype.is_integer for n in self.steps)
+        steps = [self._outline(k, step) for k, step in enumerate(self.steps)]
         # Equal for kernels that are likely to be one once the constants are gone.
-        self.outline = tuple(self._outline(k, step) for k, step in enumerate(self.steps))
+        self.outline = (*steps, *self.constants)
 
     @property
     def steps(self) -> Sequence[Node]:
@@ -56,28 +59,30 @@ class _Kernel:
 
     def _outline(self, number: int, step: Node) -> Hashable:
         parts = {"operands": tuple(map(self._describe, step.operands)), **step.attrs}
+        types = tuple(x.type for x in (*step.operands, step.result))
         if not self._varying.isdisjoint(step.operands):  # Weights must stay known, to be packed.
             self._varying.add(step.result)
             for part, position, constant in self._constants_in(step):
                 self.constants[_Slot(number, part, position)] = constant
-                parts[part] = p.put(parts[part], position, type(constant))
+                parts[part] = p.put(parts[part], position, None)
         if is_anchor(step) or not self._anchored.isdisjoint(step.operands):
             self._anchored.add(step.result)
-        return step.op, self._describe(step.result), _unnamed(tuple(parts.items()))
+        return step.op, self._describe(step.result), _unnamed((types, *parts.items()))
 
     def _describe(self, x: Value) -> Hashable:
         if x.data is not None and is_literal(x):
-            return _unnamed((x.type, x.held_sizes or x.data.flat[:1].tobytes()))
-        number = self._numbers.setdefault(x, len(self._numbers))
-        return number, _unnamed(x.type), x in self._varying
+            return x.held_sizes or x.data.flat[:1].tobytes()
+        return self._numbers.setdefault(x, len(self._numbers)), x in self._varying
 
     def _constants_in(self, step: Node) -> Iterator[tuple[str, int, Any]]:
         # A schedule must know which gate of its product a slice takes.
         if step.op is p.slice and step.operands[0] not in self._anchored:
             for axis, (start, stride) in enumerate(zip(step.attrs["starts"], step.attrs["steps"])):
-                yield "starts", axis, _offset(start)
+                yield "starts", axis, start
                 if isinstance(stride, int) and stride > _LONGEST_SHUFFLED_STEP:
                     yield "steps", axis, stride
+        if step.op is p.pad:
+            yield from (("pads", axis, pair[0]) for axis, pair in enumerate(step.attrs["pads"]))
         name = step.attrs.get("fn")
         takes_floats = name in (*_ARITHMETIC, "div") and not self._quantized
         takes_integers = name in _ARITHMETIC or step.op in (p.gather, irregular.scatter)
@@ -97,7 +102,7 @@ class _Kernel:
             step.use(p.put(step.operands, slot.position, held))
         else:
             items = step.attrs[slot.part]
-            item = items[slot.position] - self.constants[slot] + size
+            item = (size, sum(items[slot.position]) - size) if slot.part == "pads" else size
             step.attrs = {**step.attrs, slot.part: p.put(items, slot.position, item)}
 
     def pass_float(self, slot: _Slot) -> None:
@@ -112,8 +117,15 @@ class _Kernel:
         node.use((*node.operands, constant))
 
 
-def _offset(size: Size) -> int:
-    return dict(sizes.terms(size)).get((), 0)
+def _numbers_in(constant: Size | bytes) -> Hashable:
+    """What renaming a size's symbols leaves of it."""
+    if not isinstance(constant, Poly):
+        return constant
+    parts = (
+        [factor for _, factor in term.terms] if isinstance(term, Poly) else term.parts
+        for term in walk(constant)
+    )
+    return tuple(sorted(part for each in parts for part in each if isinstance(part, int)))
 
 
 def _unnamed(part: Any) -> Hashable:
@@ -134,7 +146,8 @@ def share_kernels(function: Function) -> None:
             families[kernel.outline].append(kernel)
     bindings: dict[Node, list[Node]] = defaultdict(list)
     for family in families.values():
-        if len({tuple(kernel.constants.values()) for kernel in family}) >= _FEWEST_VARIANTS:
+        variants = {tuple(map(_numbers_in, kernel.constants.values())) for kernel in family}
+        if len(variants) >= _FEWEST_VARIANTS:
             _share(family, function, bindings)
     for block in blocks:
         block.nodes = [each for node in block.nodes for each in (*bindings.get(node, ()), node)]
@@ -142,24 +155,33 @@ def share_kernels(function: Function) -> None:
 
 def _share(family: Sequence[_Kernel], function: Function, bindings: dict[Node, list[Node]]) -> None:
     """Adds to `bindings` the nodes that define each kernel's new symbols."""
-    symbols: dict[tuple[int, ...], list[Size]] = {}  # Constants that move in step share one.
+
+    @cache  # Constants that move in step share a symbol.
+    def bound(column: Shape, signed: bool) -> list[Poly]:
+        symbols = []
+        for kernel, size in zip(family, column):
+            with building(function, bindings[kernel.node]):
+                symbols.append(control.bind_dim(ops.constant(size, I64), signed=signed))
+        return symbols
+
+    def as_arguments(column: Shape) -> Sequence[Size]:
+        numbers = [size for size in column if isinstance(size, int)]
+        if len(numbers) < len(column):
+            return bound(column, signed=True)
+        # The unit and the limit keep what schedules can prove of alignment and of range.
+        least = min(numbers)
+        unit = math.gcd(*(number - least for number in numbers))
+        counts = tuple((number - least) // unit for number in numbers)
+        most = max(counts)
+        return [least + unit * sizes.minimum(count, most) for count in bound(counts, signed=False)]
+
     for slot in family[0].constants:
-        column = [kernel.constants[slot] for kernel in family]
-        if len(set(column)) == 1:
+        column = tuple(kernel.constants[slot] for kernel in family)
+        if len(set(map(_numbers_in, column))) == 1:
             continue
         if isinstance(column[0], bytes):
             for kernel in family:
                 kernel.pass_float(slot)
-            continue
-        # The unit and the bound keep what schedules can prove of alignment and of range.
-        least = min(column)
-        unit = math.gcd(*(constant - least for constant in column))
-        counts = tuple((constant - least) // unit for constant in column)
-        if counts not in symbols:
-            most, symbols[counts] = max(counts), []
-            for kernel, count in zip(family, counts):
-                with building(function, bindings[kernel.node]):
-                    symbol = control.bind_dim(ops.constant(count, I64), signed=False)
-                symbols[counts].append(sizes.minimum(symbol, most))
-        for kernel, bounded in zip(family, symbols[counts]):
-            kernel.pass_integer(slot, least + unit * bounded)
+        else:
+            for kernel, argument in zip(family, as_arguments(column)):
+                kernel.pass_integer(slot, argument)

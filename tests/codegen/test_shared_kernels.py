@@ -19,6 +19,10 @@ STEPS = {
               s{t} = Add(a{t}, r{t}) h{u} = Tanh(s{t})""",
     "backwards": """x{t} = Gather<axis = 1>(x, back{t}) r{t} = MatMul(h{t}, v)
                     h{u} = Sub(x{t}, r{t})""",
+    "sliced": """cut{t} = Slice(x, start{t}, start{u}, axis) x{t} = Squeeze(cut{t}, axis)
+                 r{t} = MatMul(h{t}, v) h{u} = Add(x{t}, r{t})""",
+    "placed": """r{t} = ReduceMax(h{t}, axis) p{t} = Pad(r{t}, pads{t})
+                 s{t} = MatMul(p{t}, tall) h{u} = Add(h{t}, s{t})""",
     "scaled": "r{t} = MatMul(h{t}, v) s{t} = Mul(h{t}, rate{t}) h{u} = Add(r{t}, s{t})",
     "masked": """r{t} = MatMul(h{t}, v) live{t} = Less(i{t}, lengths)
                  h{u} = Where(live{t}, r{t}, h{t})""",
@@ -29,14 +33,16 @@ STEPS = {
 }
 
 
-def unrolled(kind, steps, batch="3"):
+def unrolled(kind, steps, batch="3", time="time"):
     constants = {"w": normal(16, 16) / 4, "v": normal(16, 16, seed=1) / 4}
     constants |= {"wide": normal(16, 32) / 4, "one": np.ones(1, np.float32)}
-    for t in range(steps):
+    constants |= {"tall": normal(40, 16) / 9, "axis": [1]}
+    for t in range(steps + 1):
+        constants |= {f"start{t}": [t], f"pads{t}": [0, t, 0, 39 - t]}
         constants |= {f"i{t}": t, f"back{t}": -1 - t, f"rate{t}": np.float32(1 / (t + 3))}
         constants[f"cell{t}"] = [[t % 3, t // 3]]
     body = "\n".join(STEPS[kind].format(t=t, u=t + 1) for t in range(steps))
-    inputs = f"float[{batch},time,16] x, float[{batch},16] h0, int64[{batch},1] lengths"
+    inputs = f"float[{batch},{time},16] x, float[{batch},16] h0, int64[{batch},1] lengths"
     model = parse(f"g ({inputs}) => (float[] h{steps}) {{ {body} }}", **constants)
     return model, {"x": normal(3, steps, 16), "h0": normal(3, 16), "lengths": [[0], [5], [99]]}
 
@@ -49,7 +55,8 @@ def kernel_texts(model, level=3):
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("kind", STEPS)
 def test_more_steps_need_no_more_kernels(kind, level):
-    (short, feeds), (long, _) = unrolled(kind, 12, "n"), unrolled(kind, 36, "n")
+    # At level 0, nothing learns that a slice of a free axis has the size that is squeezed.
+    (short, feeds), (long, _) = (unrolled(kind, n, "n", "time" if level else n) for n in (12, 36))
     assert len(kernel_texts(long, level)) == len(kernel_texts(short, level))
     assert_close(interpreted(short, level)(feeds), reference(short)(feeds))
 
