@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from .fuse import VIEWS
-from .ir.control import BIND_DIM, CHECK
+from .ir.control import BIND_DIM, CHECK, SPLICE
 from .ir.graph import Block, Function, Node, Value
 from .ir.sizes import Symbol
 from .ir.term import free_symbols
@@ -17,6 +17,8 @@ from .ir.uses import symbols_read
 from .plan_memory import Fork, MemoryPlan, uses
 
 Chain = list[Node]
+
+_BOOKKEEPING = (CHECK, BIND_DIM, SPLICE)  # Not worth a thread.
 
 
 def plan_branches(function: Function, plan: MemoryPlan) -> None:
@@ -26,7 +28,7 @@ def plan_branches(function: Function, plan: MemoryPlan) -> None:
             continue
         order: list[Node | Fork] = []
         for wave in _waves(_dependencies(block, plan)):
-            busy = [c for c in wave if any(node.op not in (CHECK, BIND_DIM) for node in c)]
+            busy = [c for c in wave if any(node.op not in _BOOKKEEPING for node in c)]
             forked = busy if len(busy) > 1 else []
             order += [node for chain in wave if chain not in forked for node in chain]
             order += [Fork(forked)] if forked else []

@@ -15,6 +15,7 @@ from onnxkiln_passes.ir.errors import IRError, require
 from onnxkiln_passes.ir.graph import Block, Value
 from onnxkiln_passes.ir.sizes import Size
 
+from .blame import fail_runs
 from .containers import Item, common_form, flatten, form_of, unflatten
 from .unranked import Outline, Outlines, Tensor, Unranked
 
@@ -114,7 +115,7 @@ def surviving(arms: Sequence[_A], extend: Callable[[_A], object]) -> list[_A]:
     if len(failed) == len(arms):
         raise failed[arms[-1]]
     for arm, failure in failed.items():
-        control.check(1 - arm.condition, str(failure))
+        fail_runs(arm.condition, failure)
         current().readings[_HOLDS, arm.condition] = 0
     return [arm for arm in arms if arm not in failed]
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -18,6 +17,7 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Size
 
 from . import flow
+from .blame import blaming
 from .containers import Item
 from .flow import Choice, Items, Results
 from .source import SourceNode
@@ -31,8 +31,8 @@ _MOST_COPIES = 16  # Of one node. A fork with more paths through it rejoins.
 @dataclass(frozen=True)
 class Task:
     node: SourceNode
+    blamed: SourceNode  # The node that errors name.
     convert: Callable[[Values], Results]
-    blaming: Callable[[], AbstractContextManager[None]]  # Names the node in errors.
     needed_later: Needed
 
 
@@ -108,7 +108,7 @@ class Walk:
                 arm.walk.discard()
 
     def _place(self, task: Task, build: Callable[[], Results]) -> None:
-        with task.blaming():
+        with blaming(task.blamed):
             results = flow.settled(build())
         if not isinstance(results, Choice):
             self.values.update(_named(task.node, results))

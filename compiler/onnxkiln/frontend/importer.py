@@ -27,13 +27,14 @@ from onnxkiln_runtime.manifest import Manifest, Port
 from ..options import CompileOptions
 from ..ranks import require_ranks
 from . import containers, flow, ports
+from .blame import UnsupportedNode
 from .containers import Form
 from .files import Model, TensorReader, read_model
 from .flow import Arm, Items
 from .library import Library
 from .source import Decoder, SourceGraph, opsets_of
 from .tensors import Strings
-from .translator import Scope, Translator, UnsupportedNode
+from .translator import Scope, Translator
 
 
 @dataclass(frozen=True)

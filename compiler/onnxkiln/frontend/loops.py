@@ -53,7 +53,7 @@ def loop(trips: Size, initial: Items, body: Callable[..., Step]) -> list[Item]:
 
     while True:
         if any(len(form.outlines) > 2 * MOST_AXES for form in forms):
-            raise Unsupported("the ranks in a sequence that it carries grow without a bound")
+            raise Unsupported("the ranks of what it carries grow without a bound")
         start = flatten(initial, forms)
         outer_symbols = free_symbols(tuple(x.shape for x in start))
         try:

@@ -5,16 +5,13 @@ from __future__ import annotations
 import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
-from onnxkiln_passes.ir.builder import current
 from onnxkiln_passes.ir.errors import IRError, require
-from onnxkiln_passes.ir.graph import Origin
 from onnxkiln_runtime.custom_ops import CustomOp
-from onnxkiln_runtime.errors import Unsupported
 
+from .blame import blaming
 from .containers import Item
 from .flow import Choice, Items, Results
 from .forks import Task, Values, Walk
@@ -23,17 +20,6 @@ from .registry import Converter, Site
 from .source import Attribute, SourceGraph, SourceNode
 from .specialize import Inputs, annotations_of, specialized
 from .tensors import Strings
-
-# What Python raises when a converter is given attributes or ranks that make no sense.
-_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-
-
-class _NodeError(IRError):
-    """An error that already names its node."""
-
-
-class UnsupportedNode(Unsupported):
-    """A refusal that already names its node."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +62,7 @@ class Translator:
 
         @cache
         def last_readers() -> dict[str, int]:
-            reads = (*(node.reads for node in graph.nodes), graph.outputs)
+            reads = (*(node.reads for node in graph.nodes), {*graph.outputs} - {""})
             return {name: index for index, names in enumerate(reads) for name in names}
 
         def needed_after(index: int, name: str) -> bool:
@@ -85,10 +71,9 @@ class Translator:
         walk = Walk(scope.values)
         try:
             for index, node in enumerate(graph.nodes):
-                blaming = partial(_blaming, scope.owner or node)
-                convert = partial(self._convert, node, scope)
-                with blaming():
-                    walk.add(Task(node, convert, blaming, partial(needed_after, index)))
+                blamed, convert = scope.owner or node, partial(self._convert, node, scope)
+                with blaming(blamed):
+                    walk.add(Task(node, blamed, convert, partial(needed_after, index)))
             walk.finish()
         except IRError:
             walk.discard()
@@ -134,22 +119,3 @@ class Translator:
 @cache
 def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-
-
-@contextmanager
-def _blaming(node: SourceNode) -> Iterator[None]:
-    """Attribute what is built, and what goes wrong, to `node`."""
-    builder = current()
-    outer, builder.origins = builder.origins, (Origin(node.name, node.op_type),)
-    try:
-        yield
-    except (_NodeError, UnsupportedNode):
-        raise
-    except Unsupported as error:
-        raise UnsupportedNode(f"{node}: {error}") from error
-    except IRError as error:
-        raise _NodeError(f"{node}: {error}") from error
-    except _MALFORMED as error:
-        raise _NodeError(f"{node}: its inputs or attributes are not valid ({error})") from error
-    finally:
-        builder.origins = outer
