@@ -13,19 +13,19 @@ from typing import Any
 from onnxkiln_passes.ir.errors import IRError
 from onnxkiln_passes.ir.graph import Function, Node
 from onnxkiln_passes.manager import run_passes
-from onnxkiln_passes.plan_branches import plan_branches
-from onnxkiln_passes.plan_memory import plan_memory
+from onnxkiln_passes.planning.branches import plan_branches
+from onnxkiln_passes.planning.memory import plan_memory
 from onnxkiln_runtime.artifact import write_artifact
 from onnxkiln_runtime.errors import Fail, InvalidArgument, InvalidGraph
 from onnxkiln_runtime.manifest import Manifest, Port
 
 from . import compile_lock
 from .cache import prune_now_and_then
+from .codegen.host.steps import Variants
 from .codegen.kernel import Kernel
 from .codegen.plan import Plan
 from .codegen.program import Program, Progress, generate
 from .codegen.schedules import make_plan
-from .codegen.steps import Variants
 from .codegen.target import Target, find_target
 from .frontend import Imported, import_model
 from .frontend.files import Model

@@ -8,25 +8,27 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from . import canonical, recognize, rows, scales
-from .chain import chain_depthwise, chain_gates
-from .common import merge_common_values
-from .dead import remove_dead_values
-from .fold import DECODING_RULES, folding_rule
-from .fuse import fuse
-from .hoist import hoist_invariants, hoist_weights
-from .inline import inline_attention
+from . import recognize
+from .fusion.chain import chain_depthwise, chain_gates
+from .fusion.fuse import fuse
+from .fusion.share import share_kernels
 from .ir.errors import IRError
 from .ir.graph import Function
 from .ir.text import print_function
 from .ir.verify import verify
-from .join import join_matmuls
-from .layout import layout_rules
-from .quantized import quantized
+from .optimize import scales, unread_rows
+from .optimize.join_products import join_matmuls
+from .optimize.layout import layout_rules
+from .planning.sink import sink_splices
+from .precision.quantized import quantized
 from .recognize.atan2 import atan2
 from .rewrite import Rule, rewrite
-from .share import share_kernels
-from .sink import sink_splices
+from .simplify import canonical
+from .simplify.dead_code import remove_dead_values
+from .simplify.fold import DECODING_RULES, folding_rule
+from .simplify.hoist import hoist_invariants, hoist_weights
+from .simplify.inline import inline_attention
+from .simplify.subexpressions import merge_common_values
 
 # One sweep reaches most fixed points. This bounds the rest, so that the time stays linear.
 _MOST_ROUNDS = 8
@@ -64,7 +66,7 @@ def fold_scales(function: Function) -> None:
 
 
 def skip_unread_rows(function: Function) -> None:
-    _simplify(function, lambda: rows.RULES)
+    _simplify(function, lambda: unread_rows.RULES)
 
 
 def join_products(function: Function) -> None:

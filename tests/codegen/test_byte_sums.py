@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxkiln.codegen.byte_sums import best_group, excess, fitting
+from onnxkiln.codegen.instructions.byte_sums import best_group, excess, fitting
 from onnxkiln_passes.ir.dtypes import I16
 from onnxkiln_passes.ir.expr import Buffer, Formula
 

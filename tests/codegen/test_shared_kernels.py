@@ -8,7 +8,7 @@ from onnxkiln.codegen.kernel import Kernel
 from onnxkiln.driver import Generator, lower
 from onnxkiln.options import CompileOptions
 from onnxkiln.tuning.matching import kernel_nodes
-from onnxkiln_passes import share
+from onnxkiln_passes.fusion import share
 from tests.frontend.model_runs import assert_close, compiled, interpreted, normal, parse, reference
 
 LEVELS = [*(pytest.param(k, marks=pytest.mark.long) for k in range(3)), 3]

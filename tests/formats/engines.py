@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 import onnxkiln
 from onnxkiln.frontend import import_model
 from onnxkiln_passes.ir.interpret import interpret
-from onnxkiln_passes.quantized import quantized
+from onnxkiln_passes.precision.quantized import quantized
 from onnxkiln_runtime import ports, re2_steps
 from onnxkiln_runtime.element_types import native_type
 from onnxkiln_runtime.random_keys import RandomKeys

@@ -9,7 +9,7 @@ from onnxkiln.frontend import import_model
 from onnxkiln_passes.ir import control
 from onnxkiln_passes.ir.errors import IRError
 from onnxkiln_passes.manager import run_passes
-from onnxkiln_passes.plan_memory import plan_memory
+from onnxkiln_passes.planning.memory import plan_memory
 
 from .model_runs import assert_close, compiled, interpreted, normal, parse, reference
 from .rank_programs import draw

@@ -9,7 +9,8 @@ from tools.command_line import refuse, succeed
 from tuning import dense
 
 import onnxkiln
-from onnxkiln.codegen import program, steps
+from onnxkiln.codegen import program
+from onnxkiln.codegen.host import steps
 from onnxkiln.tuning import measuring
 from onnxkiln.tuning.records import read_records
 from onnxkiln_runtime.errors import InvalidArgument

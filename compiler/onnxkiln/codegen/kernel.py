@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
-from onnxkiln_passes.constants import formula_of
-from onnxkiln_passes.fuse import POINTWISE, extract, is_anchor
+from onnxkiln_passes.analysis.constants import formula_of
+from onnxkiln_passes.analysis.rounding import is_learned
+from onnxkiln_passes.fusion.fuse import POINTWISE, extract, is_anchor
 from onnxkiln_passes.ir import irregular, primitives, sizes
 from onnxkiln_passes.ir.control import FUSED
 from onnxkiln_passes.ir.dtypes import I16, U8, Array
@@ -16,9 +17,8 @@ from onnxkiln_passes.ir.op import FormulaOp, compose
 from onnxkiln_passes.ir.sizes import Shape, Symbol
 from onnxkiln_passes.ir.term import substitution, walk
 from onnxkiln_passes.ir.text import print_function
-from onnxkiln_passes.rounding import is_learned
 
-from .byte_sums import best_group
+from .instructions.byte_sums import best_group
 
 _INDEXING = (primitives.gather, irregular.scatter)  # A scatter is a kernel of its own.
 

@@ -12,9 +12,9 @@ from onnxkiln_passes.ir.dtypes import BF16, BOOL, F16, F32, I32, U16, U32, U64, 
 from onnxkiln_passes.ir.expr import Apply, Const, Expr, apply, const
 
 from . import tir
-from .approximations import APPROXIMATIONS
-from .lanes import lane_of
-from .raw import Raw, raw
+from .emit.approximations import APPROXIMATIONS
+from .emit.intrinsics import Raw, raw
+from .emit.lanes import lane_of
 from .target import X86, Target
 from .tir import Tir
 

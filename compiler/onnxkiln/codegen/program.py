@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln_passes.ir.graph import Function, Node
-from onnxkiln_passes.plan_memory import MemoryPlan
+from onnxkiln_passes.planning.memory import MemoryPlan
 from onnxkiln_runtime.manifest import Step
 
-from . import launcher
-from .host import Host
+from .host import launcher
+from .host.generator import Host
+from .host.steps import Steps, Variants
 from .link import link
 from .objects import ObjectFiles
-from .steps import Steps, Variants
 from .target import Target
 from .weights import Weights
 

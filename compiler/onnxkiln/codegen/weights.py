@@ -12,7 +12,7 @@ from onnxkiln_passes.ir.expr import Buffer, Formula
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.op import buffers, compose, literal
 
-from .launcher import ALIGNMENT
+from .host.launcher import ALIGNMENT
 from .plan import Plan, byte_size
 
 

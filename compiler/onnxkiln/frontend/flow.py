@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias, TypeVar
 
-from onnxkiln_passes.constants import identity_of
+from onnxkiln_passes.analysis.constants import identity_of
 from onnxkiln_passes.ir import control, sizes
 from onnxkiln_passes.ir.builder import current, extending, trace
 from onnxkiln_passes.ir.errors import IRError, require

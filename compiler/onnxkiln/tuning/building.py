@@ -9,8 +9,8 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from onnxkiln.codegen.host.steps import Variant, Variants
 from onnxkiln.codegen.kernel import Kernel
-from onnxkiln.codegen.steps import Variant, Variants
 from onnxkiln.driver import Generator
 from onnxkiln.frontend import Imported
 from onnxkiln_passes.ir.graph import Node

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING
 
+from onnxkiln.codegen.host.steps import Variant, Variants
 from onnxkiln.codegen.kernel import Kernel
 from onnxkiln.codegen.objects import digest
 from onnxkiln.codegen.plan import Plan
-from onnxkiln.codegen.steps import Variant, Variants
-from onnxkiln_passes.fuse import VIEWS
+from onnxkiln_passes.fusion.fuse import VIEWS
 from onnxkiln_passes.ir.control import FUSED
 from onnxkiln_passes.ir.graph import Block, Function, Node
 from onnxkiln_passes.ir.op import TensorOp

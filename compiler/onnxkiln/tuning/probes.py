@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxkiln.codegen.host.steps import call_size
 from onnxkiln.codegen.kernel import Kernel
-from onnxkiln.codegen.steps import call_size
 from onnxkiln.frontend import Imported
 from onnxkiln_passes.ir import control, primitives, sizes
 from onnxkiln_passes.ir.dtypes import F32, I64, U8, Array

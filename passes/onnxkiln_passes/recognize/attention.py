@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..canonical.arithmetic import unrepeated
-from ..canonical.products import unrepeated_matrices
+from ..analysis.regroup import regrouped
 from ..ir import composites, ops
 from ..ir import primitives as p
 from ..ir.dtypes import BOOL, F32
 from ..ir.graph import Node, Value
 from ..ir.sizes import Shape
 from ..patterns import is_number, made_by, number, private, remake, repeated, reshaped, scaling
-from ..regroup import regrouped
 from ..rewrite import node_rule
+from ..simplify.canonical.arithmetic import unrepeated
+from ..simplify.canonical.products import unrepeated_matrices
 
 _RESHAPING = (p.reshape, p.relabel, p.broadcast)
 _LONGEST_PATH = 12

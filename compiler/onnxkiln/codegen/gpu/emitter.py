@@ -28,9 +28,9 @@ from onnxkiln_passes.ir.term import Term, substitute, walk
 from onnxkiln_runtime.gpu.commands import Fault
 
 from .. import tir
-from ..emitter import Emitter
-from ..lanes import coalesce
-from ..raw import Raw, accumulated
+from ..emit.emitter import Emitter
+from ..emit.intrinsics import Raw, accumulated
+from ..emit.lanes import coalesce
 from ..tir import Tir
 from .plan import GpuPlan, Grid, Unfit
 from .scalars import Scalars, call, cast, small

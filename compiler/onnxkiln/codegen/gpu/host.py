@@ -11,14 +11,14 @@ from onnxkiln_passes.ir.evaluate import static
 from onnxkiln_passes.ir.expr import Buffer
 from onnxkiln_passes.ir.graph import Block, Function, Node, Value
 from onnxkiln_passes.ir.term import substitute
-from onnxkiln_passes.plan_memory import MemoryPlan
+from onnxkiln_passes.planning.memory import MemoryPlan
 from onnxkiln_runtime.gpu.commands import NO_OUTPUT, Command
 
 from .. import tir
-from ..frame import HostFunction
-from ..host import Host
+from ..host.frame import HostFunction
+from ..host.generator import Host
+from ..host.steps import Steps
 from ..plan import byte_size
-from ..steps import Steps
 from ..tir import Tir
 from .kernels import DeviceKernels
 from .placement import DOWNLOAD, UPLOAD, Placement

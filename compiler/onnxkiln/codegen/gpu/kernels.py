@@ -18,10 +18,10 @@ from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime import cpu
 from onnxkiln_runtime.gpu.commands import Entry
 
+from ..host.steps import Knobs
 from ..kernel import Kernel
 from ..objects import cached_bytes, digest, keep_bytes
 from ..program import Progress
-from ..steps import Knobs
 from ..target import Target
 from ..weights import Weights
 from . import cuda, wgsl

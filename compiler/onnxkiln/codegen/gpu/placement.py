@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
-from onnxkiln_passes.fuse import VIEWS
+from onnxkiln_passes.fusion.fuse import VIEWS
 from onnxkiln_passes.ir import primitives
 from onnxkiln_passes.ir.control import FUSED
 from onnxkiln_passes.ir.graph import Block, Function, Node, Value

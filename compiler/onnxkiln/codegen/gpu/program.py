@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from onnxkiln_passes.ir.dtypes import DType
 from onnxkiln_passes.ir.graph import Function, Node, Origin
-from onnxkiln_passes.plan_memory import plan_memory
+from onnxkiln_passes.planning.memory import plan_memory
 
 from ...options import CompileOptions
+from ..host.steps import Knobs, Steps
 from ..program import Program, Progress, build
-from ..steps import Knobs, Steps
 from ..target import Target
 from . import cuda
 from .host import GpuHost

@@ -15,8 +15,9 @@ from tvm import tirx
 from onnxkiln_passes.ir.dtypes import BOOL, F16, F32, I64, U32, DType
 from onnxkiln_passes.ir.expr import Apply, Const, Expr, apply, const
 
-from .. import approximations, lowering, tir
-from ..raw import Raw, raw
+from .. import lowering, tir
+from ..emit import approximations
+from ..emit.intrinsics import Raw, raw
 from ..tir import Tir
 from .plan import Unfit
 

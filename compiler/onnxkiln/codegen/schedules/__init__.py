@@ -8,17 +8,17 @@ from ..kernel import Kernel
 from ..plan import Plan
 from ..target import Target
 from .attention import attention
-from .depthwise import depthwise
-from .expand_depthwise import expand_depthwise
-from .gated import gated
-from .gemm import conv, matmul
-from .grouped import grouped
-from .irregular import irregular
+from .attention.linear import recurrence
+from .conv.depthwise import depthwise
+from .conv.expand_depthwise import expand_depthwise
+from .conv.winograd import winograd
+from .irregular.sequential import irregular
+from .irregular.wide_concat import wide_concat
 from .loops import loops
-from .recurrence import recurrence
+from .matmul.claims import conv, matmul
+from .matmul.gated import gated
+from .matmul.grouped import grouped
 from .trees import trees
-from .wide_concat import wide_concat
-from .winograd import winograd
 
 # In order of preference. A schedule returns whether it claims the kernel.
 SCHEDULES: tuple[Callable[[Plan], bool], ...] = (

@@ -12,7 +12,7 @@ from onnxkiln_passes.ir.dtypes import BOOL
 from onnxkiln_passes.ir.expr import Expr, apply, const
 from onnxkiln_passes.ir.sizes import Size
 
-from ..emitter import Emitter
+from ..emit.emitter import Emitter
 from ..plan import Plan, Stage, scratch
 
 _BLIND_LEVELS = 8  # Below these, a walk looks every few levels whether it has only leaves left.

@@ -8,7 +8,6 @@ from functools import reduce
 
 import onnx
 
-from onnxkiln_passes.canonical.arithmetic import unrepeated
 from onnxkiln_passes.ir import control, ops, sizes
 from onnxkiln_passes.ir.builder import current
 from onnxkiln_passes.ir.dtypes import BOOL, I64
@@ -17,6 +16,7 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.primitives import put
 from onnxkiln_passes.ir.sizes import Shape, Size
 from onnxkiln_passes.patterns import number
+from onnxkiln_passes.simplify.canonical.arithmetic import unrepeated
 
 from .. import flow, loops
 from ..containers import Form, Item, Maybe, as_maybe, flat

@@ -6,7 +6,7 @@ from onnxkiln_passes.ir import primitives, sizes
 from onnxkiln_passes.ir.expr import Expr, const, when, within
 from onnxkiln_passes.ir.sizes import Shape, Size
 
-from ...schedules.products import sole_anchor
+from ...schedules.matmul.products import sole_anchor
 from ..emitter import DeviceEmitter
 from ..plan import GpuPlan
 from .elements import for_each

@@ -7,8 +7,8 @@ from onnxkiln_passes.ir.dtypes import F32
 from onnxkiln_passes.ir.expr import Expr, const
 from onnxkiln_passes.ir.sizes import Shape, Size
 
-from ...lanes import guess
-from ...schedules.products import sole_anchor
+from ...emit.lanes import guess
+from ...schedules.matmul.products import sole_anchor
 from ..plan import GpuPlan
 from .rows import rows
 from .tensor_cores import tensor_core_grid

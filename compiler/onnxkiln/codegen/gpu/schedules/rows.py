@@ -11,7 +11,7 @@ from onnxkiln_passes.ir.op import FormulaOp
 from onnxkiln_passes.ir.sizes import Counter, Size
 from onnxkiln_passes.ir.term import free_symbols, substitute, walk
 
-from ...lanes import counters_in, guess, is_dense, loads_in
+from ...emit.lanes import counters_in, guess, is_dense, loads_in
 from ..emitter import DeviceEmitter
 from ..plan import THREADS, WARP, GpuPlan, Grid
 

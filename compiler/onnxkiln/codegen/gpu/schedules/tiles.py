@@ -12,8 +12,8 @@ from onnxkiln_passes.ir.evaluate import static
 from onnxkiln_passes.ir.expr import Buffer, Expr, const, grid, when
 from onnxkiln_passes.ir.sizes import Counter, Shape, Size
 
-from ...lanes import is_dense, loads_in
-from ...schedules.tile import BLOCK_DEPTH, LONG_DEPTH
+from ...emit.lanes import is_dense, loads_in
+from ...schedules.matmul.tile import BLOCK_DEPTH, LONG_DEPTH
 from ..emitter import DeviceEmitter
 from ..plan import THREADS, GpuPlan, Grid
 

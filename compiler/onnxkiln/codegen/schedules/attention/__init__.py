@@ -17,15 +17,15 @@ from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, apply, const, r
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 
-from ...approximations import exp_flushed
-from ...emitter import Emitter
-from ...lanes import guess
+from ...emit.approximations import exp_flushed
+from ...emit.emitter import Emitter
+from ...emit.intrinsics import multiply_add, raw
+from ...emit.lanes import guess
+from ...emit.transposition import copy_across
 from ...plan import THREADS, Plan, Stage, scratch
-from ...raw import multiply_add, raw
 from ..loops import materialize
-from ..products import addressable
-from ..tile import Operands, Rows, Tile
-from ..transposition import copy_across
+from ..matmul.products import addressable
+from ..matmul.tile import Operands, Rows, Tile
 from .masked_keys import MaskedKeys
 
 _LOWEST = float(np.finfo(np.float32).min)  # Not -inf, which a masked score could not be taken from.

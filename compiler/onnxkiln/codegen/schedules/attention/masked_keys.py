@@ -14,8 +14,8 @@ from onnxkiln_passes.ir.dtypes import BOOL, F32, I32, I64
 from onnxkiln_passes.ir.expr import Expr, Formula, Load, apply, const, reduce
 from onnxkiln_passes.ir.sizes import Size
 
-from ...emitter import Emitter
-from ..tile import Tile
+from ...emit.emitter import Emitter
+from ..matmul.tile import Tile
 
 _MASKED = -5000.0  # Masks add anything from -10,000 to minus infinity.
 _NO_WEIGHT = -100.0  # This far below a row's highest score, a weight is zero.

@@ -11,9 +11,9 @@ from onnxkiln_passes.ir.op import compose
 from onnxkiln_passes.ir.sizes import Quotient
 from onnxkiln_passes.ir.term import walk
 
-from ...approximations import exp_flushed
+from ...emit.approximations import exp_flushed
+from ...emit.lanes import counters_in, reductions_in, rewritten
 from ...kernel import flat
-from ...lanes import counters_in, reductions_in, rewritten
 from ...plan import Plan
 from .counters import split_at_quotients, with_joined_reductions
 from .nest import add_nest

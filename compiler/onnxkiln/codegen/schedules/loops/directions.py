@@ -10,8 +10,8 @@ from onnxkiln_passes.ir.expr import Expr, Load, Reduce
 from onnxkiln_passes.ir.sizes import Counter
 from onnxkiln_passes.ir.term import walk
 
-from ...lanes import SHUFFLED_STRIDES, cost, guess, is_dense, loads_in, reductions_in
-from ...reductions import dense_counter
+from ...emit.lanes import SHUFFLED_STRIDES, cost, guess, is_dense, loads_in, reductions_in
+from ...emit.reductions import dense_counter
 
 # In cycles, roughly: for a vector that is shuffled together, and for an element moved on its own.
 _SHUFFLED, _SCATTERED = 2.0, 1.2

@@ -10,13 +10,13 @@ from onnxkiln_passes.ir.expr import Expr, Load
 from onnxkiln_passes.ir.sizes import Counter, Size
 from onnxkiln_passes.ir.term import substitute
 
-from ...emitter import Emitter
-from ...lanes import coalesce, cost, guess, lanes_in, reductions_in
+from ...emit.emitter import Emitter
+from ...emit.lanes import coalesce, cost, guess, lanes_in, reductions_in
+from ...emit.transposition import store_shuffled
 from ...plan import Plan, Stage
-from ..transposition import store_shuffled
 from .directions import interleaved_counter, scattered_loads, tiled_counter, vector_counter
 from .pieces import Piece, guards_in, pieces
-from .rows import kept_rows
+from .row_buffers import kept_rows
 
 _TASK_COST = 32768  # Scalar operations in a task: enough to hide the cost of finding its indices.
 _STORE_COST = 6

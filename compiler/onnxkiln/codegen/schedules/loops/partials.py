@@ -14,7 +14,7 @@ from onnxkiln_passes.ir.expr import Expr, Load, Reduce, When, when
 from onnxkiln_passes.ir.sizes import Counter, Size
 from onnxkiln_passes.ir.term import Term, replace, substitute, walk
 
-from ...lanes import formulas_in, guess, reductions_in
+from ...emit.lanes import formulas_in, guess, reductions_in
 from ...plan import Plan
 from .nest import add_nest
 

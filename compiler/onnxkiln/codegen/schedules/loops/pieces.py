@@ -10,7 +10,7 @@ from onnxkiln_passes.ir.expr import Expr, Lookup, Reduce, When, when
 from onnxkiln_passes.ir.sizes import Counter, Poly, Size
 from onnxkiln_passes.ir.term import substitute, walk
 
-from ...lanes import formulas_in, lane_of, rewritten
+from ...emit.lanes import formulas_in, lane_of, rewritten
 
 
 class Piece(NamedTuple):

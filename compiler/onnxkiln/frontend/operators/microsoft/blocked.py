@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from onnxkiln_passes.constants import computed, is_known
+from onnxkiln_passes.analysis.constants import computed, is_known
 from onnxkiln_passes.ir import control, ops, sizes
 from onnxkiln_passes.ir.dtypes import F32, I32, I64, U8
 from onnxkiln_passes.ir.errors import require

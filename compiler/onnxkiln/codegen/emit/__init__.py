@@ -1,0 +1,1 @@
+"""What schedules are written against: loops, vectors and scalar functions."""

@@ -1,0 +1,317 @@
+"""The host code: allocates, calls the kernels in order, and carries out the control flow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from onnxkiln_passes.fusion.fuse import VIEWS
+from onnxkiln_passes.ir import control, sizes
+from onnxkiln_passes.ir.dtypes import I64
+from onnxkiln_passes.ir.expr import Buffer
+from onnxkiln_passes.ir.graph import Block, Function, Node, Value
+from onnxkiln_passes.planning.memory import Fork, MemoryPlan
+
+from .. import lowering, tir
+from ..tir import Tir
+from .frame import Frame, HostFunction, Slots
+from .launcher import HEADER
+from .steps import Launch, Steps, call_size
+
+_NODES_A_FUNCTION = 24
+_WEIGHTS = "weights"
+_ZERO = tir.integer(0)
+
+
+class Host:
+    def __init__(self, function: Function, memory: MemoryPlan, steps: Steps) -> None:
+        self.function, self.memory, self.steps = function, memory, steps
+        self.frame = Frame(steps.target)
+        self.functions: list[Tir] = []
+        self.messages = Slots()
+        self.branches: list[str] = []
+
+    def generate(self) -> list[Tir]:
+        """`kiln_main`, and the functions that it calls."""
+        body = self.function.body
+        run = self._open()
+        results = self._block(run, body, range(len(body.results)))
+        for position, (x, address) in enumerate(zip(body.results, results)):
+            for k, value in enumerate([address, *map(run.value, x.shape)]):
+                run["output", position, k] = value
+        inputs = [key for x in body.params for key in (x, *map(sizes.as_symbol, x.shape))]
+        outputs = [("output", i, k) for i, x in enumerate(body.results) for k in range(x.rank + 1)]
+        frame_length = len(self.frame.slots) + len(inputs) + 1
+
+        code = tir.FunctionBuilder("kiln_main", 3)
+        context, address, weights = code.parameters
+        frame = code.allocate("kiln_alloc", context, tir.integer(8 * frame_length))
+        main = HostFunction(code, frame, self.frame)
+        arguments = code.array_at(address, "int64")
+        main[_WEIGHTS] = weights
+        for position, key in enumerate(inputs):
+            if key is not None:
+                main[key] = tirx.BufferLoad(arguments, [tir.integer(position)])
+        self._close(main, run)
+        for position, output in enumerate(outputs, len(inputs)):
+            code.emit(tirx.BufferStore(arguments, main[output], [tir.integer(position)]))
+        formulas = [function.code.finish() for function in self.frame.formulas.values()]
+        return [*formulas, *self.functions, code.finish(), self._branch_dispatcher()]
+
+    def _open(self) -> HostFunction:
+        slots = self.frame.slots
+        return self.frame.open(f"kiln_part{slots['part', len(slots)]}")
+
+    def _close(self, caller: HostFunction, part: HostFunction) -> None:
+        self.functions.append(part.code.finish())
+        caller.code.call_checked(part.code.name, caller.context, caller.frame_address)
+
+    def _block(self, h: HostFunction, block: Block, outputs: Sequence[int | None]) -> list[Tir]:
+        """Runs a block. The first results, one for each of `outputs`, then belong to the caller."""
+        self._release(h, self.memory.releases[block])
+        in_order = [node for node in block.nodes if node.op not in VIEWS]
+        self._nodes(h, self.memory.orders.get(block, in_order))
+        return [
+            self._address(h, x) if handed else self._copy(h, x, output)
+            for x, handed, output in zip(block.results, self.memory.handed[block], outputs)
+        ]
+
+    def _nodes(self, h: HostFunction, nodes: Sequence[Node | Fork]) -> None:
+        for start in range(0, len(nodes), _NODES_A_FUNCTION):
+            part = self._open() if len(nodes) > _NODES_A_FUNCTION else h
+            for node in nodes[start : start + _NODES_A_FUNCTION]:
+                if isinstance(node, Fork):
+                    self._fork(part, node)
+                else:
+                    self._node(part, node)
+                self._release(part, self.memory.releases[node])
+            if part is not h:
+                self._close(h, part)
+
+    def _fork(self, h: HostFunction, fork: Fork) -> None:
+        parts = [self._open() for _ in fork.chains]
+        numbers = map(tir.integer, (len(self.branches), len(parts)))
+        self.branches += [part.code.name for part in parts]
+        for part, chain in zip(parts, fork.chains):
+            self._nodes(part, chain)
+            self.functions.append(part.code.finish())
+        h.code.call_checked("kiln_branches", h.context, *numbers, h.frame_address)
+
+    def _branch_dispatcher(self) -> Tir:
+        code = tir.FunctionBuilder("kiln_branch", 3)
+        context, number, frame = code.parameters
+        code.call_numbered(number, self.branches, context, frame)
+        return code.finish()
+
+    def _node(self, h: HostFunction, node: Node) -> None:
+        match node.op:
+            case control.CHECK:
+                values = map(h.value, node.attrs["values"])
+                with h.code.if_(tirx.Not(h.holds(node.attrs["condition"]))):
+                    self._fail(h, node, node.attrs["message"], *values)
+            case control.BIND_DIM:
+                self._bind_dim(h, node)
+            case control.IF:
+                with h.code.if_(h.holds(node.attrs["condition"])):
+                    self._branch(h, node, node.regions[0])
+                with h.code.else_():
+                    self._branch(h, node, node.regions[1])
+            case control.LOOP:
+                self._loop(h, node)
+            case control.SPLICE:
+                self._splice(h, node)
+            case control.HOST:
+                self._host_step(h, node)
+            case _:
+                self._kernel(h, node)
+
+    def _fail(self, h: HostFunction, node: Node, text: str, a: Tir = _ZERO, b: Tir = _ZERO) -> None:
+        where = "".join(f"{op_type} node {name!r}: " for name, op_type in node.origins[:1])
+        number = self.messages[where.replace("{", "(").replace("}", ")") + text]
+        h.code.call("kiln_fail", h.context, tir.integer(number), a, b)
+        h.code.fail()
+
+    def _address(self, h: HostFunction, x: Value) -> Tir:
+        x = self.memory.base(x)
+        if x.data is None:
+            return h[x]
+        if not x.held_sizes:
+            return self._weight(h, self.steps.weights.constant(x))
+        array = h.code.stack_array(lowering.memory_type(x.dtype), x.data.size)
+        for position, size in enumerate(x.held_sizes):
+            value = tirx.Cast(lowering.memory_type(x.dtype), h.value(size))
+            h.code.emit(tirx.BufferStore(array, value, [tir.integer(position)]))
+        return tirx.Cast("int64", tir.address_of(array, _ZERO))
+
+    def _weight(self, h: HostFunction, offset: int) -> Tir:
+        return tirx.Add(h[_WEIGHTS], tir.integer(offset))
+
+    def _allocate(self, h: HostFunction, x: Value, output: int | None) -> Tir:
+        if output is None:
+            return h.code.allocate("kiln_alloc", h.context, h.byte_size(x))
+        return h.code.allocate("kiln_output", h.context, tir.integer(output), h.byte_size(x))
+
+    def _copy(self, h: HostFunction, x: Value, output: int | None = None) -> Tir:
+        address = self._allocate(h, x, output)
+        h.copy(address, self._address(h, x), h.byte_size(x))
+        return address
+
+    def _release(self, h: HostFunction, values: Sequence[Value]) -> None:
+        for x in values:
+            h.code.call("kiln_free", h.context, h[x])
+
+    def _kernel(self, h: HostFunction, node: Node) -> None:
+        if (x := node.result) in self.memory.stacked:
+            loop, stack = self.memory.stacked[x]
+            h[x] = tirx.Add(h[stack], tirx.Mul(h.value(loop.attrs["counter"]), h.byte_size(x)))
+        else:
+            h[x] = self._allocate(h, x, self.memory.outputs.get(x))
+        self._call_variant(h, node, self.steps.launches(node))
+
+    def _call_variant(self, h: HostFunction, node: Node, launches: Sequence[Launch]) -> None:
+        launch, *larger = launches
+        if not larger:
+            self._call(h, node, launch)
+            return
+        with h.code.if_(h.holds(sizes.less(call_size(node), larger[0].least))):
+            self._call(h, node, launch)
+        with h.code.else_():
+            self._call_variant(h, node, larger)
+
+    def _call(self, h: HostFunction, node: Node, launch: Launch) -> None:
+        entries = [
+            *(self._address(h, x) for x in launch.operands),
+            *(self._weight(h, offset) for offset in launch.weights),
+            h[node.result],
+            *(h[symbol] for symbol in launch.symbols),
+            *(tir.integer(self.messages[text]) for text in launch.messages),
+        ]
+        _, record = h.record(entries, launch.record_length)
+        numbers = map(tir.integer, (launch.step, launch.first_stage))
+        h.code.call_checked(launch.function, h.context, *numbers, record)
+
+    def _splice(self, h: HostFunction, node: Node) -> None:
+        x, taken = node.result, self.memory.taken[node]
+        spans = list(zip(node.operands, node.attrs["ranges"]))
+        if taken:
+            used = h.byte_size(taken[0])
+            grown = h.code.allocate("kiln_reserve", h.context, h[taken[0]], used, h.byte_size(x))
+            h[x] = h[taken[0]] = grown
+            del spans[0]
+        else:
+            h[x] = self._allocate(h, x, self.memory.outputs.get(x))
+        place = tirx.Add(h[x], h.byte_size(x))
+        for source, (start, length) in reversed(spans):
+            offset, nbytes = (h.value(count * x.dtype.itemsize) for count in (start, length))
+            place = h.code.bind(tirx.Sub(place, nbytes))
+            h.code.call("memmove", place, tirx.Add(self._address(h, source), offset), nbytes)
+
+    def _host_step(self, h: HostFunction, node: Node) -> None:
+        entries = [v for x in node.operands for v in (self._address(h, x), *map(h.value, x.shape))]
+        position = HEADER + len(entries)
+        array, record = h.record(entries, len(entries) + sum(x.rank + 1 for x in node.results))
+        h.code.call_checked("kiln_callback", h.context, tir.integer(self.steps.host(node)), record)
+        for x in node.results:
+            h[x], *shape = (
+                tirx.BufferLoad(array, [tir.integer(position + k)]) for k in range(x.rank + 1)
+            )
+            h.set_symbols(x.shape, node.defines, shape)
+            self._require_shape(h, node, shape, x.shape, "a result's size is {0} but must be {1}")
+            position += x.rank + 1
+
+    def _require_shape(
+        self, h: HostFunction, node: Node, found: Sequence[Tir], shape: sizes.Shape, text: str
+    ) -> None:
+        for value, wanted in zip(found, list(map(h.value, shape))):
+            with h.code.if_(tirx.NE(value, wanted)):
+                self._fail(h, node, text, value, wanted)
+
+    def _bind_dim(self, h: HostFunction, node: Node) -> None:
+        (x,), (symbol,) = node.operands, node.defines[0].free
+        if x.held_sizes:
+            value = h.value(x.held_sizes[0])
+        else:
+            scalar = Buffer(f"scalar{self.frame.slots[symbol]}", x.dtype, (1,), mutable=True)
+            h.emitter.attach(scalar, self._address(h, x))
+            value = h.value(scalar[0].astype(I64))
+        h[symbol] = value
+        if not symbol.signed:
+            with h.code.if_(
+                tirx.GT(tirx.Cast("uint64", value), tir.integer(sizes.LARGEST, "uint64"))
+            ):
+                self._fail(h, node, "a size cannot be {0}", value)
+
+    def _hand_over(
+        self,
+        h: HostFunction,
+        node: Node,
+        sources: Sequence[Value],
+        addresses: Sequence[Tir],
+        to: Sequence[Value],
+    ) -> None:
+        # Every size is read before any is set, because a loop's new sizes depend on its old ones.
+        shapes = [list(map(h.value, x.shape)) for x in sources[: len(to)]]
+        for x, address, shape in zip(to, addresses, shapes):
+            h[x] = address
+            h.set_symbols(x.shape, node.defines, shape)
+
+    def _branch(self, h: HostFunction, node: Node, region: Block) -> None:
+        addresses = self._block(h, region, [self.memory.outputs.get(x) for x in node.results])
+        self._release(h, self.memory.leftovers[region])
+        self._hand_over(h, node, region.results, addresses, node.results)
+
+    def _loop(self, h: HostFunction, node: Node) -> None:
+        (body,), counter = node.regions, sizes.as_symbol(node.attrs["counter"])
+        carried = len(body.params)
+        taken = self.memory.taken[node]
+        initial = [
+            self._address(h, x)
+            if param in self.memory.borrowed or self.memory.base(x) in taken
+            else self._copy(h, x)
+            for x, param in zip(node.operands, body.params)
+        ]
+        self._hand_over(h, node, node.operands, initial, body.params)
+        h[counter] = _ZERO
+        stacks = []  # Those that grow.
+        for element, stack in zip(body.results[carried:], node.results[carried:]):
+            if self.memory.stacked.get(element) == (node, stack):
+                h[stack] = self._allocate(h, stack, None)
+            else:
+                h[stack] = h.code.allocate("kiln_reserve", h.context, _ZERO, _ZERO, _ZERO)
+                h.set_symbols(stack.shape, node.defines, [_ZERO] * stack.rank)
+                stacks.append((element, stack))
+        running = h.code.stack_array("int64", 1)
+
+        def decide(proceed: Tir) -> None:
+            more = h.value(sizes.less(node.attrs["counter"], node.attrs["trips"]))
+            h.code.emit(tirx.BufferStore(running, tirx.Mul(more, proceed), [_ZERO]))
+
+        decide(tir.integer(1))
+        with h.code.while_(tirx.NE(tirx.BufferLoad(running, [_ZERO]), _ZERO)):
+            h.code.call_checked("kiln_poll", h.context)
+            addresses = self._block(h, body, [None] * carried)
+            for element, stack in stacks:
+                self._append(h, node, element, stack)
+            self._release(h, self.memory.leftovers[body])
+            proceed = h.value(node.attrs["proceed"])
+            self._hand_over(h, node, body.results, addresses, body.params)
+            h[counter] = tirx.Add(h[counter], tir.integer(1))
+            decide(proceed)
+        for param, result in zip(body.params, node.results):
+            h[result] = self._copy(h, param) if param in self.memory.borrowed else h[param]
+        h.set_symbols([node.attrs["count"]], node.defines, [h[counter]])
+
+    def _append(self, h: HostFunction, node: Node, element: Value, stack: Value) -> None:
+        done = h[sizes.as_symbol(node.attrs["counter"])]
+        if element.shape != stack.shape[1:]:
+            shape = list(map(h.value, element.shape))
+            with h.code.if_(tirx.EQ(done, _ZERO)):
+                h.set_symbols(stack.shape[1:], node.defines, shape)
+            text = "a size that is stacked changes from {1} to {0}"
+            self._require_shape(h, node, shape, stack.shape[1:], text)
+        nbytes = h.byte_size(element)
+        used = h.code.bind(tirx.Mul(done, nbytes))
+        grown = h.code.allocate("kiln_reserve", h.context, h[stack], used, tirx.Add(used, nbytes))
+        h[stack] = grown
+        h.copy(tirx.Add(grown, used), self._address(h, element), nbytes)

@@ -1,0 +1,132 @@
+"""A plan as native functions: one for each stage, and a launcher that the host calls.
+
+    int32 NAME(context, step, first_stage, record)
+    int32 NAME_K(record, begin, end, scratch)
+
+The record is an int64 array: the addresses of `Plan.arguments`, the kernel's sizes, the number of
+each site's message for a bad index, then room for what the launcher adds: the number of threads,
+the context and the temporaries' addresses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+
+from tvm import tirx
+
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.dtypes import F64, I64
+from onnxkiln_passes.ir.expr import Buffer, Expr, apply, const
+from onnxkiln_passes.ir.sizes import Size, Symbol
+
+from .. import tir
+from ..emit.emitter import Emitter
+from ..plan import THREADS, Plan, Stage, byte_size
+from ..tir import Tir
+
+ALIGNMENT = 64
+HEADER = 3  # Before a record stand why a stage failed, and its operations and bytes.
+_CONTEXT = "context"
+
+
+def record_length(plan: Plan) -> int:
+    return len(_entries(plan))
+
+
+def _entries(plan: Plan) -> list[Buffer | Symbol | int | str]:
+    """What a record holds. An integer stands for the message of that site."""
+    sites = range(len(plan.kernel.sites))
+    return [
+        *plan.arguments(),
+        *plan.kernel.symbols,
+        *sites,
+        *THREADS.free,
+        _CONTEXT,
+        *plan.temporaries,
+    ]
+
+
+@lru_cache(maxsize=1024)
+def checked_bytes(buffer: Buffer) -> Expr:
+    """The size of a buffer, or -1 if that overflows."""
+    exact = byte_size(buffer)
+    low, high = sizes.interval(exact)
+    if low >= 0 and high < 2**62:
+        return const(exact, I64)
+    estimate = const(buffer.dtype.itemsize, F64)
+    for size in buffer.shape:
+        estimate = estimate * const(size, F64)
+    return apply("select", abs(estimate) < 2.0**61, const(exact, I64), -1)
+
+
+def functions(name: str, plan: Plan) -> list[Tir]:
+    stages = [_stage(f"{name}_{k}", plan, stage) for k, stage in enumerate(plan.stages)]
+    return [_launcher(name, plan), *stages]
+
+
+def _offsets(buffers: Sequence[Buffer]) -> list[Size]:
+    offsets: list[Size] = [0]
+    for buffer in buffers:
+        offsets.append(offsets[-1] + sizes.ceil_divide(byte_size(buffer), ALIGNMENT) * ALIGNMENT)
+    return offsets
+
+
+def _launcher(name: str, plan: Plan) -> Tir:
+    e = Emitter(tir.FunctionBuilder(name, 4), plan.target)
+    context, step, first_stage, address = e.function.parameters
+    record = e.function.array_at(address, "int64")
+
+    def put(position: int, value: Tir) -> None:
+        e.function.emit(tirx.BufferStore(record, value, [tir.integer(position)]))
+
+    positions, (threads,) = {entry: k for k, entry in enumerate(_entries(plan))}, THREADS.free
+    put(positions[threads], tir.call("int64", "kiln_threads", context))
+    put(positions[_CONTEXT], context)
+    for symbol in (*plan.kernel.symbols, threads):
+        e.define(symbol, e.function.bind(tirx.BufferLoad(record, [tir.integer(positions[symbol])])))
+
+    def launch() -> None:
+        held = [
+            e.function.allocate("kiln_alloc", context, e.lower(checked_bytes(b)))
+            for b in plan.temporaries
+        ]
+        for buffer, memory in zip(plan.temporaries, held):
+            put(positions[buffer], memory)
+        for k, stage in enumerate(plan.stages):
+            last = stage is plan.stages[-1]
+            put(-2, e.lower(stage.flops))
+            put(-1, e.lower(sizes.total(map(byte_size, plan.arguments())) if last else 0))
+            counts = map(e.lower, (stage.tasks, stage.cycles, _offsets(stage.scratch)[-1]))
+            number = tirx.Add(first_stage, tir.integer(k))
+            e.function.call_checked("kiln_launch", context, step, number, address, *counts)
+        for memory in held:
+            e.function.call("kiln_free", context, memory)
+
+    # Schedules may then count on every size of the result being positive.
+    e.choose([size - 1 for size in plan.kernel.result.shape], launch)
+    return e.function.finish()
+
+
+def _stage(name: str, plan: Plan, stage: Stage) -> Tir:
+    code = tir.FunctionBuilder(name, 4)
+    address, begin, end, scratch = code.parameters
+    record = code.array_at(address, "int64")
+    e = Emitter(code, plan.target, record)
+    words = {x: tirx.BufferLoad(record, [tir.integer(k)]) for k, x in enumerate(_entries(plan))}
+    e.index_reports = [
+        partial(code.call, "kiln_fail", words[_CONTEXT], words[site])
+        for site in range(len(plan.kernel.sites))
+    ]
+    values = {x: code.bind(word) for x, word in words.items() if isinstance(x, Buffer | Symbol)}
+    for entry, value in (values | {a: values[b] for a, b in plan.aliases.items()}).items():
+        if isinstance(entry, Buffer):
+            e.attach(entry, value)
+        else:
+            e.define(entry, value)
+    for buffer, offset in zip(stage.scratch, _offsets(stage.scratch)):
+        e.attach(buffer, tirx.Add(scratch, e.lower(offset)))
+    with e.function.for_(tirx.Sub(end, begin)) as done, e.scope():
+        task = e.name_index(e.function.bind(tirx.Add(begin, done)), stage.tasks)
+        stage.body(e, 0 if stage.tasks == 1 else task)
+    return e.function.finish()

@@ -1,0 +1,138 @@
+"""The steps of a program: each distinct kernel is planned once, and each use gets its weights."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.errors import INDEX_OUT_OF_RANGE
+from onnxkiln_passes.ir.graph import Node, Origin, Value
+from onnxkiln_passes.ir.sizes import Size, Symbol
+from onnxkiln_passes.planning.memory import MemoryPlan, uses
+from onnxkiln_runtime.index_errors import indexing_nodes
+from onnxkiln_runtime.manifest import Step
+
+from .. import tir
+from ..kernel import Kernel
+from ..objects import digest
+from ..plan import Plan
+from ..schedules import make_plan
+from ..target import Target
+from ..tir import Tir
+from ..weights import Weights
+from . import launcher
+
+Knobs = Callable[[Kernel], Mapping[str, object]]
+
+
+class Variant(NamedTuple):
+    """The knobs of a kernel for calls whose `call_size` is at least `least`."""
+
+    least: int
+    knobs: Mapping[str, object]
+
+
+Variants = Mapping[str, Sequence[Variant]]  # By the kernel's text, in rising order.
+
+
+def call_size(node: Node) -> Size:
+    """How many elements a kernel reads and writes, apart from constants."""
+    return sizes.total(x.count for x in (*node.operands, node.result) if x.data is None)
+
+
+class Planned(NamedTuple):
+    function: str
+    plan: Plan
+    first_stage: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    least: int  # As its variant's.
+    function: str
+    step: int
+    first_stage: int
+    operands: Sequence[Value]
+    weights: Sequence[int]
+    symbols: Sequence[Symbol]
+    messages: Sequence[str]  # For each of the kernel's sites.
+    record_length: int
+
+
+def _index_message(origins: Sequence[Origin]) -> str:
+    where = indexing_nodes(origins).replace("{", "(").replace("}", ")")
+    return f"{where}: {INDEX_OUT_OF_RANGE}" if where else INDEX_OUT_OF_RANGE
+
+
+class Steps:
+    def __init__(self, target: Target, memory: MemoryPlan, variants: Variants) -> None:
+        self.target, self.memory, self.variants = target, memory, variants
+        self.weights = Weights()
+        self.kernels: dict[str, Planned] = {}  # By their functions' names.
+        self.stages: list[str] = []
+        self.described: list[Step] = []
+        self.nodes: list[Node] = []  # For each described step.
+        self._planned: dict[tuple[str, int], Planned] = {}
+        self._numbers: dict[Node, int] = {}
+
+    def launches(self, node: Node) -> list[Launch]:
+        """One for each variant of the node's kernel."""
+        kernel = Kernel(node)
+        variants = self.variants.get(kernel.text, [Variant(0, {})])
+        return [self._launch(node, kernel, variant) for variant in variants]
+
+    def _plan(self, kernel: Kernel, knobs: Mapping[str, object]) -> Planned:
+        plan = make_plan(kernel, self.target, knobs)
+        name = f"kiln_{digest(kernel.text, [value for value, _ in plan.knobs.values()])}"
+        if name not in self.kernels:
+            self.kernels[name] = Planned(name, plan, len(self.stages))
+            self.stages += [f"{name}_{k}" for k in range(len(plan.stages))]
+        return self.kernels[name]
+
+    def _launch(self, node: Node, kernel: Kernel, variant: Variant) -> Launch:
+        if (key := (kernel.text, variant.least)) not in self._planned:
+            self._planned[key] = self._plan(kernel, variant.knobs)
+        name, plan, first_stage = self._planned[key]
+        arguments = dict(zip(plan.kernel.body.params, kernel.arguments))
+        return Launch(
+            variant.least,
+            name,
+            self.describe(node, schedule=plan.schedule),
+            first_stage,
+            [arguments[x] for x in plan.inputs()],
+            [self.weights.packed(plan, buffer, arguments) for buffer in plan.packed],
+            kernel.outer_symbols,
+            list(map(_index_message, kernel.sites)),
+            launcher.record_length(plan),
+        )
+
+    def host(self, node: Node) -> int:
+        host = {"name": node.attrs["name"], "config": json.loads(node.attrs["config"])}
+        for key, values in (("operands", node.operands), ("results", node.results)):
+            host[key] = [[x.dtype.name, x.rank] for x in values]
+        return self.describe(node, schedule="host", host=host)
+
+    def describe(self, node: Node, **details: Any) -> int:
+        number = self._numbers[node] = len(self.described)
+        sources = (self.memory.base(x).producer for x in uses(node))
+        self.nodes.append(node)
+        self.described.append(
+            Step(
+                name=f"{details['schedule']}_{number}",
+                nodes=[origin.name for origin in node.origins],
+                op_types=[origin.op_type for origin in node.origins],
+                after=sorted({self._numbers[n] for n in sources if n in self._numbers}),
+                **details,
+            )
+        )
+        return number
+
+    def dispatcher(self) -> Tir:
+        """`kiln_kernel`, through which the thread pool runs a stage by its number."""
+        code = tir.FunctionBuilder("kiln_kernel", 5)
+        number, *arguments = code.parameters
+        code.call_numbered(number, self.stages, *arguments)
+        return code.finish()

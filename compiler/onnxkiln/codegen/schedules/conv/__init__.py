@@ -1,0 +1,1 @@
+"""Convolutions that are not computed as one matrix product."""

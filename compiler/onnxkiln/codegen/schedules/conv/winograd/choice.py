@@ -1,0 +1,147 @@
+"""Chooses between direct convolution and the sizes of Winograd patch, by a model of their cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.dtypes import Array
+from onnxkiln_passes.ir.evaluate import static
+from onnxkiln_passes.ir.graph import Node
+from onnxkiln_passes.ir.sizes import Size
+from onnxkiln_passes.ir.term import substitute
+
+from ....plan import Plan
+from ...matmul.integers import as_bytes
+from .toom_cook import POINT_COUNTS, ToomCook
+
+_MOST_POINTS = 36  # Larger patches lose too much accuracy.
+_BYTES_A_CYCLE = 7  # What one core reads from main memory, which is where large weights are.
+_TRANSFORM_CYCLES = 3  # For one vector at one point of a patch.
+_TYPICAL_POSITIONS = 1024  # In a map whose size only a run knows.
+_TYPICAL_IMAGE_SIDE = 384
+_WORTHWHILE = 0.85
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A long or strided filter is cut into `pieces`, which are summed like channels."""
+
+    rule: ToomCook
+    pieces: int
+    stride: int
+    dilation: int
+    length: int  # Of the whole filter.
+
+    @property
+    def points(self) -> int:
+        return self.rule.points
+
+    @property
+    def taps(self) -> int:
+        return self.rule.taps
+
+    @property
+    def outputs(self) -> int:
+        return self.rule.outputs
+
+    def tap_table(self) -> Array:
+        """For each piece, the taps of the whole filter that it holds."""
+        taps = np.arange(self.pieces * self.taps)
+        return taps.reshape(self.pieces, self.taps, order="C" if self.stride == 1 else "F")
+
+    @property
+    def shared_taps(self) -> int:
+        """How many taps every piece has. Zeros make up the rest."""
+        return int((self.tap_table() < self.length).all(axis=0).sum())
+
+    def source(self, output: Size, piece: Size, point: Size) -> Size:
+        """Where in the padded input a point lies, in the patch that starts at `output`."""
+        if self.stride == 1:
+            return output + (piece * self.taps + point) * self.dilation
+        return (output + point) * self.stride + piece
+
+    def patches(self, size: Size) -> Size:
+        return sizes.ceil_divide(size, self.outputs * self.dilation) * self.dilation
+
+    def first_output(self, patch: Size) -> Size:
+        """A dilated filter's patches interleave."""
+        return patch // self.dilation * self.outputs * self.dilation + patch % self.dilation
+
+
+def copies_phases(axes: Sequence[Axis], channels: int, lanes: int) -> bool:
+    """A few channels fill vectors only once the phases of a stride lie beside them."""
+    return channels < lanes and any(axis.stride > 1 for axis in axes)
+
+
+def _options(length: int, stride: int, dilation: int) -> Iterator[Axis]:
+    if stride > 1 and dilation > 1:
+        return
+    untransformed = ToomCook(1, 1)
+    yield Axis(untransformed, length, stride, dilation if length > 1 else 1, length)
+    for points in POINT_COUNTS if length > stride else ():
+        for pieces in range(1, -(-length // 3) + 1) if stride == 1 else [stride]:
+            axis = Axis(ToomCook(-(-length // pieces), points), pieces, stride, dilation, length)
+            if axis.taps < points and axis.shared_taps:
+                yield axis
+
+
+def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
+    *lengths, channels, columns = static(node.operands[1].shape)
+    batch, *space, _ = node.result.shape
+    lanes, exact = plan.target.lanes(), not node.result.dtype.is_float
+    images, extents = batch if isinstance(batch, int) else 1, _typical(space)
+
+    def product_cycles(rows: int, depth: int, itemsize: int = 2 if exact else 4) -> float:
+        arithmetic = rows * depth * math.ceil(columns / lanes) / (3 if exact else 2)
+        memory = itemsize * depth * columns / _BYTES_A_CYCLE
+        return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
+
+    def cycles(axes: Sequence[Axis]) -> float:
+        rows = images * math.prod(static([axis.patches(n) for axis, n in zip(axes, extents)]))
+        depth = channels * math.prod(axis.pieces for axis in axes)
+        vectors = math.ceil(depth / lanes) + math.ceil(columns / lanes)
+        copying = images * math.prod(extents) * depth * copies_phases(axes, channels, lanes)
+        transforms = rows * vectors * _TRANSFORM_CYCLES
+        return (
+            math.prod(a.points for a in axes) * (product_cycles(rows, depth) + transforms) + copying
+        )
+
+    every = product(*map(_options, lengths, node.attrs["strides"], node.attrs["dilations"]))
+    fitting = [axes for axes in every if 1 < math.prod(a.points for a in axes) <= _MOST_POINTS]
+    direct = product_cycles(
+        images * math.prod(extents), math.prod(lengths) * channels, 1 if exact else 4
+    )
+    if bytes_ := as_bytes(plan, node):
+        direct *= bytes_.time
+    if exact:  # Only the smallest patch needs no fractions but halves.
+        fitting = [axes for axes in fitting if all((a.points, a.pieces) == (4, 1) for a in axes)]
+    ranked = {_label(a): a for a in sorted(fitting, key=cycles)[:4] if cycles(a) < 1.5 * direct}
+    if not ranked or channels * math.prod(node.attrs["strides"]) < lanes:
+        return None
+    best = next(iter(ranked))
+    default = best if cycles(ranked[best]) < _WORTHWHILE * direct else "direct"
+    return ranked.get(plan.knob("patch", default, ["direct", *ranked]))
+
+
+def _typical(space: Sequence[Size]) -> list[int]:
+    """A free side is a moderate one, or less if the model has shrunk an image that far."""
+    rank = max(1, sum(size != 1 for size in space))
+    longest = round(_TYPICAL_POSITIONS ** (1 / rank))
+
+    def side(size: Size) -> int:
+        if isinstance(size, int):
+            return size
+        shrunk: int = substitute(size, dict.fromkeys(size.free, _TYPICAL_IMAGE_SIDE))
+        return longest if rank == 1 else min(max(shrunk, 8), longest)
+
+    return list(map(side, space))
+
+
+def _label(axes: Sequence[Axis]) -> str:
+    return "x".join(f"F({axis.outputs},{axis.taps})" for axis in axes)

@@ -1,0 +1,79 @@
+"""Convolves one patch directly, on the same register tile, where Winograd would be inaccurate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import product
+
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.evaluate import static
+from onnxkiln_passes.ir.expr import Expr, Formula, Load, const, when, within
+from onnxkiln_passes.ir.graph import Node
+from onnxkiln_passes.ir.sizes import Shape, Size
+
+from ....emit.emitter import Emitter
+from ....plan import Plan, scratch
+from ...matmul.panels.layout import arrange_panels
+from ...matmul.tile import Operands, Rows, Tile
+from .choice import Axis
+
+
+class Direct:
+    def __init__(self, plan: Plan, node: Node, axes: Sequence[Axis], tile: Tile) -> None:
+        self.axes, self.x = axes, plan.kernel.operands(node)[0]
+        self.before = [before for before, _ in node.attrs["pads"]]
+        *self.depth, columns = static(node.operands[1].shape)
+        self.outputs = [axis.outputs for axis in axes]
+        # Tiles of one height keep the code of this rare path short.
+        self.count = math.prod(self.outputs)
+        self.tiles = math.ceil(self.count / tile.rows)
+        self.tile = replace(tile, rows=math.ceil(self.count / self.tiles), unroll=1, together=1)
+        spans = [(axis.outputs - 1) * axis.stride + axis.length for axis in axes]
+        self.pixels = scratch("pixels", tile.dtype, *spans, self.depth[-1])
+        steps = math.prod(self.depth)
+        self.panels = plan.pack(
+            node.operands[1],
+            tile.dtype,
+            (math.ceil(columns / tile.width), steps, tile.width),
+            arrange_panels,
+            *((1, 1, steps, 1, columns), tile.width, 1, tile.dtype.storage.str),
+        )
+
+    def convolve(
+        self, e: Emitter, corner: Shape, panel: Size, place: Callable[[Size, Size], Load]
+    ) -> None:
+        """Stores the sums at `place`, by output of the patch and column of the panel."""
+        self._gather(e, corner, self.x)
+
+        def window(output: Size) -> Callable[[Shape], Expr]:
+            offset = sizes.unravel(sizes.minimum(output, self.count - 1), self.outputs)
+            first = [i * axis.stride for axis, i in zip(self.axes, offset)]
+            start = e.index(self.pixels[(*first, 0)].address)
+            origin = [0] * len(first)
+            return lambda k: self.pixels[(*origin, start + self.pixels[k].address)]
+
+        def store(rows: Rows) -> None:
+            for (output, sums), column in product(rows, self.tile.columns()):
+                e.store(place(sizes.minimum(output, self.count - 1), column), sums(column))
+
+        operands = Operands(
+            tuple(self.depth),
+            window,
+            lambda k, column: self.panels[panel, sizes.ravel(k, self.depth), column],
+        )
+        rows = self.tiles * self.tile.rows
+        self.tile.sweep(e, rows, rows, operands, store, inline=False)
+
+    def _gather(self, e: Emitter, corner: Shape, x: Formula) -> None:
+        """Copies the pixels that the patch's windows cover, with their padding."""
+        with e.loops(self.pixels.shape[:-1]) as pixel:
+            steps = zip(self.axes, corner[1:], pixel, self.before)
+            source = [i * axis.stride + k * axis.dilation - pad for axis, i, k, pad in steps]
+
+            def copy(c: Size) -> None:
+                inside, zero = x[(corner[0], *source, c)], const(0, x.dtype)
+                e.store(self.pixels[(*pixel, c)], when(within(source, x.shape[1:-1]), inside, zero))
+
+            e.vectors(self.depth[-1], [self.tile.lanes], copy)

@@ -1,0 +1,1 @@
+"""Hand-written loops, for ops whose elements are not independent."""

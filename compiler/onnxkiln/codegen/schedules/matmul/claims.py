@@ -1,0 +1,59 @@
+"""Claims matrix products and direct convolutions."""
+
+from __future__ import annotations
+
+from onnxkiln_passes.ir import primitives, sizes
+from onnxkiln_passes.ir.expr import Formula
+from onnxkiln_passes.ir.term import substitute
+
+from ...emit.lanes import guess
+from ...plan import Plan
+from ..loops import fill
+from .blocks import Blocks
+from .few_rows import add_in_place, suits_in_place
+from .products import conv_product, matmul_product, sole_anchor
+
+
+def matmul(plan: Plan) -> bool:
+    if not (node := sole_anchor(plan, primitives.matmul)) or node.result.dtype.itemsize < 4:
+        return False
+    # A dot product for each result beats padding a few columns, or packing for a single row.
+    (*_, rows, columns), b = node.result.shape, node.operands[1]
+    rows = rows if b.rank > 2 else sizes.product(node.result.shape[:-1])
+    few_rows = 0 if plan.kernel.is_constant(b) else sizes.less(rows, 3)
+    in_place = suits_in_place(plan, node)
+    if guess(columns) < 3 or (few_rows == 1 and in_place == 0):
+        return False
+    symbol = sizes.as_symbol(columns)
+    one_column = sizes.equal(columns, 1) if symbol and b.rank == 2 else 0
+    whole = plan.kernel.formulas[plan.kernel.result]
+    if symbol and one_column != 0:
+        with plan.only_if(one_column):
+            column = Formula(
+                whole.dtype,
+                substitute(whole.shape, {symbol: 1}),
+                lambda i: substitute(whole.element(i), {symbol: 1}),
+            )
+            fill(plan, plan.kernel.output, column)
+    if in_place != 0:
+        with plan.only_if(in_place):
+            add_in_place(plan, node)
+    left = (1 - one_column) * (1 - in_place)
+    if left * few_rows != 0:
+        with plan.only_if(left * few_rows):
+            fill(plan, plan.kernel.output, whole)
+    if left * (1 - few_rows) != 0:
+        with plan.only_if(left * (1 - few_rows)):
+            Blocks(plan, matmul_product(plan, node), plan.kernel.result).store(plan.kernel.output)
+    return True
+
+
+def conv(plan: Plan) -> bool:
+    if not (node := sole_anchor(plan, primitives.conv)) or node.result.dtype.itemsize < 4:
+        return False
+    *_, channels, filters = map(guess, node.operands[1].shape)
+    columns = filters // node.attrs["groups"]
+    if (columns < 4 and channels == 1 and filters > columns) or (columns < 3 and channels >= 8):
+        return False
+    Blocks(plan, conv_product(plan, node), plan.kernel.result).store(plan.kernel.output)
+    return True

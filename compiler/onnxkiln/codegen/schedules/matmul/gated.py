@@ -1,0 +1,72 @@
+"""A product whose columns are gates, and the cell that combines them, as in an LSTM or SwiGLU.
+
+A task takes the same panel of every gate, so the gates never leave its core.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from onnxkiln_passes.fusion.chain import gate_slices
+from onnxkiln_passes.ir import primitives, sizes
+from onnxkiln_passes.ir.evaluate import static
+from onnxkiln_passes.ir.expr import Expr, Formula, Load
+from onnxkiln_passes.ir.op import compose
+from onnxkiln_passes.ir.sizes import Size
+
+from ...emit.emitter import Emitter
+from ...kernel import flat
+from ...plan import Plan, scratch
+from ..loops import fill
+from .blocks import Blocks, Multiply
+from .multiplier import send_for
+from .products import matmul_product, sole_anchor
+from .split import Share
+
+_FETCHED_ROWS = 16
+
+
+def gated(plan: Plan) -> bool:
+    kernel, node = plan.kernel, sole_anchor(plan, primitives.matmul)
+    if not node or not (slices := gate_slices(kernel.body, node.result)):
+        return False
+    gates, product = slices[0].operands[0], matmul_product(plan, node)
+    (columns, units), tile = static([gates.shape[-1], slices[0].result.shape[-1]]), product.tile
+    params = {x: kernel.formulas[x] for x in kernel.body.params}
+    if units % tile.width or not plan.knob("fuse", True, (False, True)):
+        whole = plan.temporary(gates.dtype, gates.count)
+        Blocks(plan, product, gates).store(whole)
+        formulas = compose(kernel.body, params | {gates: flat(whole, gates.shape)})
+        fill(plan, kernel.output, formulas[kernel.result])
+        return True
+    blocks = Blocks(plan, product, gates, parts=columns // units)
+    sums = scratch("gates", gates.dtype, blocks.split.most_rows, columns // units, tile.width)
+    last = kernel.body.nodes[-1]
+    states = last.operands if last.op is primitives.concat else last.results
+
+    def each_panel(e: Emitter, share: Share, panel: Size, multiply: Multiply) -> None:
+        first = panel * tile.width
+
+        def cell(row: Size, within: Sequence[Size]) -> Iterator[tuple[Load, Expr]]:
+            def kept(gate: Size) -> Formula:
+                return Formula(
+                    gates.dtype, states[0].shape, lambda i: sums[row, gate, i[-1] - first]
+                )
+
+            known = {x.result: kept(x.attrs["starts"][-1] // units) for x in slices}
+            formulas, lead = compose(kernel.body, params | known), blocks.index(share, row, 0)[:-1]
+            for k, state in enumerate(states):
+                for j in within:
+                    address = sizes.ravel((*lead, k * units + first + j), kernel.result.shape)
+                    yield kernel.output[address], formulas[state][(*lead, first + j)]
+
+        with e.loop(sizes.minimum(share.rows, _FETCHED_ROWS)) as row:
+            for store in cell(row, tile.lines()):
+                send_for(e, store, first)
+        with e.loop(columns // units) as gate:
+            multiply(gate * blocks.split.panels + panel, lambda i, j, _: sums[i, gate, j])
+        with e.loop(share.rows) as row:
+            e.store_all(cell(row, tile.columns()))
+
+    blocks.add_stage(each_panel, sums)
+    return True

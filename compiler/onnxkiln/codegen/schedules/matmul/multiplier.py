@@ -1,0 +1,141 @@
+"""Multiplies some rows by one panel, and takes the sums through their epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.expr import Expr, Load, Lookup, grid
+from onnxkiln_passes.ir.graph import Node, Value
+from onnxkiln_passes.ir.sizes import Counter, Quotient, Shape, Size
+from onnxkiln_passes.ir.term import free_symbols, walk
+
+from ...emit.emitter import Emitter
+from ...emit.lanes import cost, guess, loads_in
+from ...kernel import Kernel
+from ...plan import Plan, byte_size, scratch
+from .products import Product
+from .split import prefetcher
+from .tile import Operands, Rows
+
+_INLINED_COST = 12  # A longer epilogue runs in a loop over the tile's rows, to keep the code small.
+_ROWS_WORTH_UNPACKING = 4
+_PREFETCHED_BYTES = 64 << 10
+
+Left = Callable[[Size], Callable[[Shape], Expr]]  # By row within the block, then step.
+Finish = Callable[[Size, Size, Size, Expr], tuple[Load, Expr]]  # By row, column in tile, column.
+
+
+def has_light_epilogue(kernel: Kernel, anchor: Node, until: Value) -> bool:
+    total = scratch("sum", anchor.result.dtype, 1)[0]
+    index, value = kernel.follow(anchor, grid(anchor.result.shape), total, until)
+    return guess(cost(value)) <= _INLINED_COST and _is_linear(sizes.ravel(index, until.shape))
+
+
+def _is_linear(address: Size) -> bool:
+    """Whether loops step through `address` with no division or lookup."""
+    costly = (term for term in walk(address) if isinstance(term, Quotient | Lookup))
+    return not any(isinstance(symbol, Counter) for term in costly for symbol in term.free)
+
+
+def send_for(e: Emitter, store: tuple[Load, Expr], row: object) -> None:
+    """What an epilogue touches in a row may be in another core's cache, so that is asked early."""
+    place, value = store
+    for load in (place, *loads_in(value)):
+        # The row or column may not exist, so an index must not be looked up for it.
+        direct = not any(isinstance(term, Lookup) for term in walk(load))
+        if load.free & free_symbols(row) and direct and _is_linear(load.address):
+            e.prefetch(load.buffer, load.address, near=True, write=load is place)
+
+
+class Multiplier:
+    def __init__(self, plan: Plan, product: Product, *, inline: bool, parts: int = 1) -> None:
+        """Panels take their turns across the columns' equal `parts` first."""
+        self.parts = parts
+        self.product, self.inline, self.depth = product, inline, sizes.product(product.depth)
+        # Pairs take their weights slowly enough for the hardware's own prefetcher.
+        streams = (
+            guess(byte_size(product.right.stream)) > _PREFETCHED_BYTES and product.tile.run != 2
+        )
+        self.prefetches = plan.knob("prefetch", streams, (False, True))
+        self.decoded = scratch("decoded", product.tile.dtype, self.depth, product.tile.width)
+        self.scratch = [self.decoded] if product.right.unpack else []
+
+    def left_in_place(self, e: Emitter, batch: Shape, first: Size) -> Left:
+        product = self.product
+
+        def row(i: Size) -> Callable[[Shape], Expr]:
+            index = sizes.unravel(first + i, product.rows)
+
+            def load(k: Shape) -> Load:
+                element = product.left[product.window(batch, index, k)]
+                assert isinstance(element, Load)
+                return element
+
+            start = load((0,) * len(product.depth))
+            if _is_linear(start.address):
+                return load
+            base = e.sealed(start.address) - start.address
+            return lambda k: start.buffer[base + load(k).address]
+
+        return row
+
+    def emit(
+        self,
+        e: Emitter,
+        batch: Shape,
+        panel: Size,
+        count: Size,
+        counts: Size,
+        left: Left,
+        finish: Finish,
+        start_row: Callable[[Size], None],
+    ) -> None:
+        """`count` rows, a number that differs from `counts` only by whole tiles."""
+        product, tile = self.product, self.product.tile
+        number = e.index(product.matrix(batch) * product.across + panel)
+        part = product.across // self.parts
+        in_last_part = 1 if self.parts == 1 else sizes.less(product.across, panel + part + 1)
+        following = number + part - (product.across - 1) * in_last_part
+
+        def store(rows: Rows) -> None:
+            def cells(columns: Sequence[tuple[Size, Size]]) -> None:
+                e.store_all(
+                    finish(row, j, column, sums(j)) for row, sums in rows for j, column in columns
+                )
+
+            tile.each_column(e, panel, product.columns, cells)
+
+        def started(row: Size) -> Callable[[Shape], Expr]:
+            start_row(row)
+            return left(row)
+
+        def sweep(right: Callable[[Shape, Size], Expr], count: Size, counts: Size) -> None:
+            ahead = (
+                prefetcher(e, product.right.stream, following, count, self.depth, tile)
+                if self.prefetches
+                else None
+            )
+            operands = Operands(product.depth, started, right, ahead)
+            operands = product.right.complete(e, number, operands)
+            tile.sweep(e, count, counts, operands, store, inline=self.inline)
+
+        def unpacked() -> None:
+            assert product.right.unpack
+            product.right.unpack(e, number, self.decoded)
+            sweep(lambda k, j: self.decoded[sizes.ravel(k, product.depth), j], count, counts)
+
+        def row_by_row() -> None:
+            assert product.right.dot
+            with e.loop(count) as row:
+                store([(row, product.right.dot(e, number, left(row)))])
+
+        if product.right.dot:
+            e.choose([count - _ROWS_WORTH_UNPACKING], unpacked, row_by_row)
+        elif not (element := product.right.element):
+            unpacked()
+        elif product.right.unpack:
+            e.choose([count - 2], unpacked, lambda: sweep(partial(element, number), 1, 1))
+        else:
+            sweep(partial(element, number), count, counts)

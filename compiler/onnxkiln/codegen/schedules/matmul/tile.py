@@ -1,0 +1,331 @@
+"""The register-tile micro-kernel under every matrix product, convolution and attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import product
+from operator import add
+
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.dtypes import DType
+from onnxkiln_passes.ir.evaluate import static
+from onnxkiln_passes.ir.expr import Buffer, Expr, const
+from onnxkiln_passes.ir.sizes import Shape, Size
+
+from ...emit.emitter import Emitter
+from ...emit.intrinsics import multiply_add, raw
+from ...emit.lanes import guess, lane_of, lanes_in
+from ...plan import Plan
+
+_IN_FLIGHT = 8  # Independent sums that keep the multipliers busy: their latency times their number.
+_UNROLLED_DEPTH = 12
+_SHORT_DEPTH = 32
+LONG_DEPTH, BLOCK_DEPTH = 4608, 1024  # A longer float sum is added up in blocks.
+_IN_STEP = 12  # Vectors that hide the latency of an activation.
+_LINE = 64
+_ONES = 0x0001_0001
+
+Step = tuple[Shape, Callable[[Size], Expr]]
+Rows = Sequence[tuple[Size, Callable[[Size], Expr]]]  # Each row's number, and its sums by column.
+
+
+@dataclass(frozen=True)
+class Operands:
+    """The hooks through which a tile reads `rows x depth` and `depth x width`."""
+
+    depth: Shape
+    left: Callable[[Size], Callable[[Shape], Expr]]  # Called as a tile starts, for each row.
+    right: Callable[[Shape, Size], Expr]
+    # Called every few steps with the tile's number and the step, to start reading later data.
+    prefetch: Callable[[Size, Size], None] | None = None
+    start: Callable[[Size], Expr] | None = None  # Where a column's sums begin, if not at zero.
+    # Opens a loop over further steps, and in it yields each with its right operand, by column.
+    further: Callable[[], Iterator[Step]] | None = None
+
+
+@dataclass(frozen=True)
+class Tile:
+    dtype: DType
+    rows: int
+    vectors: int
+    lanes: int
+    unroll: int = 4
+    run: int = 1  # A step takes this many elements of each operand: two int16, or four bytes.
+    group: int = 0  # As that of `Bytes`.
+    together: int = 1  # Rows that go through a long epilogue in step.
+
+    @staticmethod
+    def choose(
+        plan: Plan, dtype: DType, columns: Size, depth: Size, *, run: int = 1, group: int = 0
+    ) -> Tile:
+        """The tile that fills the registers and wastes the fewest columns."""
+        lanes, registers = plan.target.lanes(dtype.itemsize), plan.target.registers
+
+        def rows(vectors: int) -> int:
+            free = registers - 1 - (run == 2 or group > 0) - 2 * (group == 1) - vectors
+            return min(free // vectors // (1 + (group > 1)), 12 if registers > 16 else 8)
+
+        def price(vectors: int) -> float:
+            loads_a_product = (rows(vectors) + vectors) / (rows(vectors) * vectors)
+            padded = sizes.ceil_divide(max(1, guess(columns)), vectors * lanes) * vectors
+            return guess(padded) * (max(1, loads_a_product * 1.1) + 0.01 * (vectors == 3))
+
+        choices = (2, 3, 1) if registers == 16 else (4, 3, 2, 1)
+        vectors = plan.knob("tile_vectors", min(choices, key=price), choices)
+        # Over a short depth, a smaller tile's stores overlap better with the next one's sums.
+        short = (registers, vectors, group) == (16, 2, 0) and sizes.at_most(depth, _SHORT_DEPTH)
+        heights = range(max(1, rows(vectors) - 2), rows(vectors) + 1)
+        height = plan.knob("tile_rows", heights[0 if short else -1], heights)
+        return Tile(
+            dtype,
+            height,
+            vectors,
+            lanes,
+            # Unrolled integer sums get reordered by LLVM, which then runs out of registers.
+            group or plan.knob("unroll", 4 if run == 1 else 1, (1, 2, 4, 8)),
+            run,
+            group,
+            plan.knob("epilogue_rows", min(_IN_STEP // vectors, height), (1, 2, 3, 4, 6)),
+        )
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def columns(self) -> list[Size]:
+        return [j * self.lanes + lanes_in(self.lanes) for j in range(self.vectors)]
+
+    def lines(self) -> range:
+        """A column in each cache line of a row."""
+        return range(0, self.width, _LINE // self.dtype.itemsize)
+
+    def cycles(self, rows: Size, depth: Size, columns: Size) -> Size:
+        """With few rows, reading the right operand takes longer than multiplying."""
+        return sizes.maximum(rows, 4) * depth * sizes.ceil_divide(columns, 2 * self.lanes)
+
+    def elements_of(self, steps: Size) -> Size:
+        """Where along its depth the left operand holds a vector of steps."""
+        lane = lane_of(steps)
+        first, width = (steps - lane.size, lane.width) if lane else (steps, 1)
+        return self.run * first + lanes_in(self.run * width)
+
+    def joined(self, e: Emitter, value: Expr, elements: Size) -> Expr:
+        """The value at such `elements`, with one lane for each step."""
+        lane = lane_of(elements)
+        return e.reinterpret(value, lane.width, self.dtype) if lane and self.run > 1 else value
+
+    def each_column(
+        self,
+        e: Emitter,
+        panel: Size,
+        columns: Size,
+        body: Callable[[Sequence[tuple[Size, Size]]], None],
+        *,
+        unrolled: bool = True,
+    ) -> None:
+        """Calls `body` with the vectors of a panel that exist, as (in the tile, in the result)."""
+        whole, left = columns // self.width, columns % self.width
+
+        def some(first: Size, count: Size) -> None:
+            e.vectors(count, [self.lanes], lambda j: body([(j, first * self.width + j)]))
+
+        def full() -> None:
+            if unrolled:
+                body([(j, panel * self.width + j) for j in self.columns()])
+            else:
+                some(panel, self.width)
+
+        e.choose([] if left == 0 else [whole - 1 - panel], full, lambda: some(whole, left))
+
+    def sweep(
+        self,
+        e: Emitter,
+        count: Size,
+        counts: Size,
+        operands: Operands,
+        store: Callable[[Rows], None],
+        *,
+        inline: bool = True,
+    ) -> None:
+        """Multiply `count` rows, a tile at a time, and `store` a few rows at a time.
+
+        `counts` differs from `count` by whole tiles, or `count` has no rows left over. What is
+        known of it decides which shorter tiles are needed. With `inline`, a whole tile is stored
+        straight from its registers.
+        """
+        leftovers = self._leftovers(counts)
+        # Too short a tile waits on its sums, so it takes rows from the last whole one.
+        short = [
+            n for n in leftovers if n * self.vectors < _IN_FLIGHT * 3 // 4 and 2 * n < self.rows
+        ]
+        borrows = (
+            sizes.less(self.rows, count)
+            * sizes.less(0, count % self.rows)
+            * sizes.less(count % self.rows, max(short, default=0) + 1)
+        )
+        borrowed = e.index(borrows if short else 0)
+        whole = e.index(count // self.rows - borrowed)
+        if not sizes.at_most(counts, self.rows - 1):
+            with e.loop(whole) as number:
+                self._run(
+                    e, number, number * self.rows, self.rows, [self.rows], operands, store, inline
+                )
+        heights = {
+            (self.rows + n + odd) // 2
+            for n in short
+            for odd in (0, 1)
+            if not sizes.at_most(counts, self.rows)
+        }
+        heights |= {n for n in leftovers if n not in short or not sizes.at_most(self.rows, count)}
+        if heights:
+            left = e.index(count - whole * self.rows)
+            with e.loop(sizes.minimum(left, 1 + borrowed)) as half:
+                first = e.index(whole * self.rows + half * (left // 2))
+                height = e.index(sizes.select(borrowed, (left + half) // 2, left))
+                self._run(e, whole + half, first, height, sorted(heights), operands, store, False)
+
+    def _leftovers(self, rows: Size) -> list[int]:
+        """How many rows can be left after the whole tiles, from what divides their number."""
+        constant = dict(sizes.terms(rows)).get((), 0)
+        step = math.gcd(self.rows, *(factor for monomial, factor in sizes.terms(rows) if monomial))
+        return [n for n in range(constant % step, self.rows, step) if n]
+
+    def _run(
+        self,
+        e: Emitter,
+        number: Size,
+        first: Size,
+        count: Size,
+        heights: Sequence[int],
+        operands: Operands,
+        store: Callable[[Rows], None],
+        inline: bool,
+    ) -> None:
+        results = e.local(self.dtype, max(heights), self.width)
+
+        def multiply(height: int) -> None:
+            for i, sums in enumerate(self._multiply(e, number, first, height, operands)):
+                for column, value in zip(self.columns(), sums):
+                    e.store(results[i, column], value)
+
+        def pick(options: Sequence[int]) -> None:
+            margins = [options[0] - count] if len(options) > 1 else []
+            e.choose(margins, lambda: multiply(options[0]), lambda: pick(options[1:]))
+
+        def row_at(i: Size) -> Callable[[Size], Expr]:
+            return lambda column: results[i, column]
+
+        def store_rows(start: Size, rows: int) -> None:
+            store([(first + start + i, row_at(start + i)) for i in range(rows)])
+
+        pick(heights)
+        if inline:
+            for row in range(heights[0]):
+                store_rows(row, 1)
+            return
+        together = math.gcd(*heights, self.together)
+        with e.loop((heights[0] if len(heights) == 1 else count) // together) as group:
+            store_rows(group * together, together)
+
+    def _multiply(
+        self, e: Emitter, number: Size, first: Size, height: int, operands: Operands
+    ) -> list[list[Expr]]:
+        e.free_vector_registers()
+        lefts = [operands.left(first + i) for i in range(height)]
+        chains = (
+            1 if self.group else min(self.unroll, max(1, _IN_FLIGHT // (height * self.vectors)))
+        )
+        sums, halves = (e.local(self.dtype, n, height, self.width) for n in (chains, 1))
+        for chain, i, column in product(range(chains), range(height), self.columns()):
+            start = operands.start(column) if operands.start and not chain else const(0, self.dtype)
+            e.store(sums[chain, i, column], start)
+
+        def step(k: Shape, right: Callable[[Size], Expr], n: int, group: int) -> None:
+            rights = [e.let(right(column)) for column in self.columns()]
+            for i in range(height):
+                a = e.let(lefts[i](k))
+                for column, b in zip(self.columns(), rights):
+                    total, half = sums[n % chains, i, column], halves[0, i, column]
+                    if not group:
+                        e.store(total, self._multiply_add(a, b, total))
+                        continue
+                    pair = raw("dot_bytes", a, b)
+                    e.store(half, raw("add_pairs", half, pair) if n % group else pair)
+                    if (n + 1) % group == 0:
+                        e.store(total, total + raw("dot_pairs", half, const(_ONES, self.dtype)))
+
+        for corner, depth in self._blocks(e, operands.depth, sums):
+            for steps in self.steps(e, depth):
+                for n, within in enumerate(steps):
+                    k = tuple(map(add, corner, within))
+                    if operands.prefetch and n % 2 == 0 and height > 1:
+                        operands.prefetch(number, sizes.ravel(k, operands.depth))
+                    step(k, partial(operands.right, k), n, self.group)
+        for k, right in operands.further() if operands.further else ():
+            step(k, right, 0, min(self.group, 1))
+        return [
+            [
+                reduce(add, (sums[chain, i, column] for chain in range(chains)))
+                for column in self.columns()
+            ]
+            for i in range(height)
+        ]
+
+    def _blocks(self, e: Emitter, depth: Shape, sums: Buffer) -> Iterator[tuple[Shape, Shape]]:
+        """Opens loops over the blocks of a long float sum, and yields each one's start and shape.
+
+        A block's `sums` start from zero, so that their rounding errors stay small.
+        """
+        if not self.dtype.is_float or sizes.at_most(sizes.product(depth), LONG_DEPTH):
+            yield (0,) * len(depth), depth
+            return
+        inners = (depth[k:] for k in range(1, len(depth) + 1))
+        inner = next(x for x in inners if sizes.at_most(sizes.product(x), BLOCK_DEPTH))
+        *outer, length = depth[: len(depth) - len(inner)]
+        stride = BLOCK_DEPTH // int(sizes.interval(sizes.product(inner))[1])
+        chains, height, _ = static(sums.shape)
+        cells = list(product(range(chains), range(height), self.columns()))
+        zero = const(0, self.dtype)
+        totals = e.local(self.dtype, chains, height, self.width)
+        for cell in cells:
+            e.store(totals[cell], zero)
+        with e.loops([*outer, sizes.ceil_divide(length, stride)]) as (*lead, block):
+            count = e.index(sizes.minimum(stride, length - block * stride), stride + 1)
+            yield (*lead, block * stride, *[0] * len(inner)), (*[1] * len(outer), count, *inner)
+            for cell in cells:
+                e.store(totals[cell], totals[cell] + sums[cell])
+                e.store(sums[cell], zero)
+        for cell in cells:
+            e.store(sums[cell], totals[cell])
+
+    def _multiply_add(self, left: Expr, right: Expr, total: Expr) -> Expr:
+        if self.run == 4:
+            return raw("add_dot_bytes", total, left, right)
+        if self.run == 2:
+            return total + raw("dot_pairs", left, right)
+        return multiply_add(left, right, total)
+
+    def in_steps(self, shape: Shape) -> Shape:
+        """A shape whose last axis is summed."""
+        return (*shape[:-1], sizes.ceil_divide(shape[-1], self.run))
+
+    def steps(self, e: Emitter, depth: Shape) -> Iterator[list[Shape]]:
+        """Opens loops over `depth`, and in each yields the indices to unroll."""
+        inner: list[Shape] = [()]
+        while depth and isinstance(depth[-1], int) and depth[-1] * len(inner) <= _UNROLLED_DEPTH:
+            inner = [(k, *rest) for k in range(depth[-1]) for rest in inner]
+            depth = depth[:-1]
+        if len(inner) != 1 or not depth:
+            with e.loops(depth) as outer:
+                yield [outer + rest for rest in inner]
+            return
+        with e.loops(depth[:-1]) as outer:
+            whole, left = depth[-1] // self.unroll, depth[-1] % self.unroll
+            with e.loop(whole) as step:
+                yield [(*outer, step * self.unroll + k, *inner[0]) for k in range(self.unroll)]
+            if left != 0:
+                with e.loop(left) as step:
+                    yield [(*outer, whole * self.unroll + step, *inner[0])]

@@ -1,0 +1,1 @@
+"""Passes that group nodes into kernels."""

@@ -1,0 +1,1 @@
+"""Decides when each kernel runs, and in what memory."""

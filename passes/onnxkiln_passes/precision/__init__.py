@@ -1,0 +1,1 @@
+"""Passes that decide the types in which products are computed."""

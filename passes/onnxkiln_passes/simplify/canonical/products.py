@@ -1,0 +1,61 @@
+"""Gives matmuls, convolutions and pools their operands in the plainest form."""
+
+from __future__ import annotations
+
+from ...analysis.constants import is_known
+from ...ir import composites, scalars, sizes
+from ...ir import primitives as p
+from ...ir.graph import Node, Value
+from ...patterns import is_number, made_by, remake, repeated, reshaped
+from ...rewrite import node_rule, rule
+from .movement import repeats_only_ones
+
+
+@node_rule(p.conv, composites.pool)
+def absorb_padding(node: Node) -> Value | None:
+    x, *weights = node.operands
+    if not (padding := made_by(x, p.pad)):
+        return None
+    source, fill = padding.operands
+    batch, *space, channels = padding.attrs["pads"]
+    neutral = is_number(fill, scalars.identity(node.attrs.get("combine", "add"), x.dtype))
+    amounts = [size for pair in (*space, *node.attrs["pads"]) for size in pair]
+    if not (neutral and batch == channels == (0, 0) and all(sizes.at_most(0, n) for n in amounts)):
+        return None
+    pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(space, node.attrs["pads"]))
+    return remake(node, source, *weights, pads=pads)
+
+
+@rule(p.matmul)
+def multiply_rows_as_they_are(a: Value, b: Value) -> Value | None:
+    """Gemm takes only matrices, so exporters flatten its rows and split them again."""
+    match a.producer:
+        case Node(p.reshape, [rows]) if a.rank == b.rank == 2 < rows.rank and is_known(b):
+            if rows.shape[-1] == a.shape[-1] and rows.count == a.count:
+                return reshaped(p.matmul(rows, b), (*a.shape[:-1], b.shape[-1]))
+    return None
+
+
+def unrepeated_matrices(x: Value) -> Value:
+    """`x` before a broadcast that repeats only whole matrices."""
+    match x.producer:
+        case Node(p.broadcast, [source]) if source.shape[-2:] == x.shape[-2:]:
+            return source if repeats_only_ones(source, x.shape) else x
+    return x
+
+
+@node_rule(p.matmul)
+def broadcast_batches_last(node: Node) -> Value | None:
+    operands = tuple(map(unrepeated_matrices, node.operands))
+    return None if operands == node.operands else repeated(p.matmul(*operands), node.result.shape)
+
+
+@node_rule(p.matmul)
+def weights_are_a_matrix(node: Node) -> Value | None:
+    a, b = node.operands
+    if b.rank == 2 or any(size != 1 for size in b.shape[:-2]) or not is_known(b):
+        return None
+    return reshaped(p.matmul(a, reshaped(b, b.shape[-2:])), node.result.shape)
+
+
+RULES = (absorb_padding, multiply_rows_as_they_are, broadcast_batches_last, weights_are_a_matrix)
