@@ -110,7 +110,7 @@ def test_padded_chunks_and_sliding_caches(engine, seed):
             assert_close([x[b, :, :held] for x in present], [x[b, :, :held] for x in past])
 
 
-@each("length,ends", [(40, [40, 40]), (1, [37, 37]), (1, [1, 1])])
+@each("length,ends", [(40, [40, 40]), (1, [37, 37]), (1, [2, 2])])
 def test_sparse_attention(engine, length, ends):
     """ONNX Runtime runs it only with each cache bound as both an input and an output."""
     rows, columns = i32([[0, 1, 3, 5], [0, 1, 2, 4]]), i32([[0, 0, 1, 1, 2], [0, 1, 0, 2, -1]])
