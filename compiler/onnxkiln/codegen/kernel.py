@@ -7,13 +7,14 @@ from functools import cached_property
 
 from onnxkiln_passes.analysis.constants import formula_of
 from onnxkiln_passes.analysis.rounding import is_learned
-from onnxkiln_passes.fusion.fuse import POINTWISE, extract, is_anchor
 from onnxkiln_passes.ir import irregular, primitives, sizes
 from onnxkiln_passes.ir.control import FUSED
 from onnxkiln_passes.ir.dtypes import I16, U8, Array
 from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, const
 from onnxkiln_passes.ir.graph import Block, Function, Node, Type, Value
+from onnxkiln_passes.ir.kinds import POINTWISE, is_anchor
 from onnxkiln_passes.ir.op import FormulaOp, compose
+from onnxkiln_passes.ir.regions import extract
 from onnxkiln_passes.ir.sizes import Shape, Symbol
 from onnxkiln_passes.ir.term import substitution, walk
 from onnxkiln_passes.ir.text import print_function

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
-from onnxkiln_passes.fusion.fuse import extract
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.dtypes import Array, DType
 from onnxkiln_passes.ir.expr import Buffer
 from onnxkiln_passes.ir.graph import Block, Function, Node, Value
+from onnxkiln_passes.ir.regions import extract
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_passes.ir.text import print_function
 

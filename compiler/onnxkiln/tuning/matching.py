@@ -14,10 +14,8 @@ from onnxkiln.codegen.host.steps import Variant, Variants
 from onnxkiln.codegen.kernel import Kernel
 from onnxkiln.codegen.objects import digest
 from onnxkiln.codegen.plan import Plan
-from onnxkiln_passes.fusion.fuse import VIEWS
-from onnxkiln_passes.ir.control import FUSED
 from onnxkiln_passes.ir.graph import Block, Function, Node
-from onnxkiln_passes.ir.op import TensorOp
+from onnxkiln_passes.ir.kinds import is_kernel
 
 from .jobs import device_name
 from .records import Hardware, Setting, read_records
@@ -38,7 +36,7 @@ class Matches:
 
 def kernel_nodes(block: Block) -> Iterator[Node]:
     for node in block.nodes:
-        if node.op is FUSED or (isinstance(node.op, TensorOp) and node.op not in VIEWS):
+        if is_kernel(node):
             yield node
         else:
             for region in node.regions:

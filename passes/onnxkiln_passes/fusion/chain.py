@@ -8,26 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..ir import primitives as p
-from ..ir import sizes
 from ..ir.control import FUSED
 from ..ir.dtypes import F32
 from ..ir.graph import Block, Function, Node, Value
-from .fuse import POINTWISE, extract, is_anchor
-
-_LONGEST_FILTER = 64
-
-
-def is_depthwise(node: Node) -> bool:
-    if node.op is not p.conv or node.operands[0].dtype.itemsize == 1:
-        return False
-    *taps, depth, filters = node.operands[1].shape
-    short = taps[-1] in range(_LONGEST_FILTER) and sizes.product(taps) in range(_LONGEST_FILTER**2)
-    return depth == 1 and filters == node.attrs["groups"] != 1 and short
-
-
-def gate_slices(body: Block, source: Value) -> list[Node]:
-    """The slices of `source`, or of what it becomes."""
-    return [node for node in _after(body, source) if node.op is p.slice]
+from ..ir.kinds import POINTWISE, is_anchor, is_depthwise
+from ..ir.regions import downstream, extract, gate_slices
 
 
 def chain_depthwise(function: Function) -> None:
@@ -54,22 +39,13 @@ def _chain(function: Function, fits: Callable[[Node, Node, Block, Value], bool])
         block.nodes = [node for node in block.nodes if node not in absorbed]
 
 
-def _after(body: Block, source: Value) -> list[Node]:
-    reached, nodes = {source}, []
-    for node in body.nodes:
-        if not reached.isdisjoint(node.operands):
-            reached.add(node.result)
-            nodes.append(node)
-    return nodes
-
-
 def _pointwise_from(kernel: Node | None) -> Node | None:
     """A kernel's one anchor, if each of its elements becomes the same element of the result."""
     if not kernel or kernel.op is not FUSED:
         return None
     match list(filter(is_anchor, kernel.regions[0].nodes)):
         case [anchor] if anchor.result.shape == kernel.result.shape:
-            pointwise = all(n.op in POINTWISE for n in _after(kernel.regions[0], anchor.result))
+            pointwise = all(n.op in POINTWISE for n in downstream(kernel.regions[0], anchor.result))
             filled = all(0 not in x.shape for x in (*anchor.operands, anchor.result))
             return anchor if pointwise and filled else None
     return None
@@ -94,9 +70,9 @@ def _expands_for_depthwise(_: Node, expand: Node, body: Block, between: Value) -
 def _makes_gates(first: Node, product: Node, body: Block, gates: Value) -> bool:
     if product.op is not p.matmul or any(map(is_anchor, body.nodes)):
         return False
-    (region,), slices, after = first.regions, gate_slices(body, gates), _after(body, gates)
+    (region,), slices, after = first.regions, gate_slices(body, gates), downstream(body, gates)
     fed = [param for param, x in zip(region.params, first.operands) if x.data is None]
-    varying = {*fed, *(node.result for param in fed for node in _after(region, param))}
+    varying = {*fed, *(node.result for param in fed for node in downstream(region, param))}
     if product.operands[1] in varying or len(slices) < 2 or set(slices) != set(gates.users):
         return False
     shape, columns = slices[0].result.shape, gates.shape[-1]

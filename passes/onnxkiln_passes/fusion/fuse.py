@@ -15,28 +15,17 @@ from ..ir import primitives as p
 from ..ir.control import FUSED
 from ..ir.dtypes import I16
 from ..ir.graph import Block, Function, Node, Value
-from ..ir.op import Composite, FormulaOp, is_literal
+from ..ir.kinds import POINTWISE, VIEWS, is_anchor, is_wide_concat
+from ..ir.op import FormulaOp
+from ..ir.regions import extract
 
 # Bounds the depth of a kernel's formula and the time to compile it.
 MAX_NODES = 96
-_MOST_FUSED_PARTS = 64
 
-POINTWISE = (p.elementwise, composites.gelu)
-VIEWS = (p.reshape, p.relabel)
 _CHEAP = {"add", "sub", "mul", "neg", "max", "min", "select", "cast", "demote", "less", "equal"}
 
 # The nodes, other than pointwise ones, through which a group's result reads a value.
 Path = tuple[Node, ...]
-
-
-def is_anchor(node: Node) -> bool:
-    reduces = node.op in (p.reduce, p.matmul, p.conv) or isinstance(node.op, Composite)
-    return reduces and node.op not in POINTWISE
-
-
-def is_wide_concat(node: Node) -> bool:
-    """Such a concat is a kernel of its own, because its formula would be too long."""
-    return node.op is p.concat and len(node.operands) > _MOST_FUSED_PARTS
 
 
 def _moves(node: Node) -> bool:
@@ -241,20 +230,3 @@ def _outline(nodes: list[Node], constants: dict[Node, dict[Node, None]]) -> list
     fused = Node(FUSED, operands, {}, [nodes[-1].result.type], [region], origins)
     nodes[-1].result.replace_with(fused.result)
     return [fused]
-
-
-def extract(nodes: Sequence[Node]) -> tuple[Block, list[Value]]:
-    """A closed copy of `nodes` that gives the last one's result, and the values it takes."""
-    inside = {node.result for node in nodes}
-    used = dict.fromkeys(x for node in nodes for x in node.operands)
-    operands = [x for x in used if x not in inside and not is_literal(x)]
-    region = Block([Value(x.type) for x in operands])
-    copies = dict(zip(operands, region.params))
-    for node in nodes:
-        arguments = [copies.get(x, x) for x in node.operands]
-        region.nodes.append(
-            Node(node.op, arguments, node.attrs, [node.result.type], (), node.origins)
-        )
-        copies[node.result] = region.nodes[-1].result
-    region.use([region.nodes[-1].result])
-    return region, operands

@@ -19,10 +19,11 @@ from ..ir.builder import building
 from ..ir.control import FUSED
 from ..ir.dtypes import F32, F64, I32, I64
 from ..ir.graph import Function, Node, Value
-from ..ir.op import TensorOp, is_literal
+from ..ir.kinds import is_anchor, is_kernel
+from ..ir.op import is_literal
+from ..ir.regions import extract
 from ..ir.sizes import Poly, Shape, Size
 from ..ir.term import walk
-from .fuse import VIEWS, extract, is_anchor
 
 # Fewer, such as the slices of Q, K and V, compile quickly and keep what their constants prove.
 _FEWEST_VARIANTS = 8
@@ -141,7 +142,7 @@ def share_kernels(function: Function) -> None:
     blocks = [block for block in blocks if block not in insides]
     families: dict[Hashable, list[_Kernel]] = defaultdict(list)
     for node in (node for block in blocks for node in block.nodes):
-        if node.op is FUSED or (isinstance(node.op, TensorOp) and node.op not in VIEWS):
+        if is_kernel(node):
             kernel = _Kernel(node)
             families[kernel.outline].append(kernel)
     bindings: dict[Node, list[Node]] = defaultdict(list)

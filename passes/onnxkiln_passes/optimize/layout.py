@@ -7,11 +7,11 @@ from typing import Any
 
 from ..analysis.constants import is_known
 from ..analysis.regroup import factors, regrouped_shape
-from ..fusion.fuse import POINTWISE
 from ..ir import composites as c
 from ..ir import irregular, sizes
 from ..ir import primitives as p
 from ..ir.graph import Node, Value
+from ..ir.kinds import POINTWISE
 from ..ir.op import OPS, TensorOp
 from ..ir.primitives import Axes, inverse, take
 from ..patterns import (

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from ..analysis.regroup import factors
-from ..fusion.fuse import POINTWISE
 from ..ir import composites as c
 from ..ir import primitives as p
 from ..ir import sizes
 from ..ir.graph import Node, Value
+from ..ir.kinds import POINTWISE
 from ..ir.primitives import inverse, take
 from ..ir.sizes import Size
 from ..patterns import private, remake, reshaped, transposed

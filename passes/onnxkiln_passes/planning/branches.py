@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..fusion.fuse import VIEWS
 from ..ir.control import BIND_DIM, CHECK, SPLICE
 from ..ir.graph import Block, Function, Node, Value
+from ..ir.kinds import VIEWS
 from ..ir.sizes import Symbol
 from ..ir.term import free_symbols
 from ..ir.uses import symbols_read

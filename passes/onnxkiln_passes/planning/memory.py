@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import or_
 
-from ..fusion.fuse import VIEWS
 from ..ir.control import FUSED, IF, LOOP, SPLICE
 from ..ir.graph import Block, Function, Node, Value
+from ..ir.kinds import VIEWS
 from ..ir.op import Op
 
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
-from onnxkiln_passes.fusion.fuse import VIEWS
 from onnxkiln_passes.ir import primitives
 from onnxkiln_passes.ir.control import FUSED
 from onnxkiln_passes.ir.graph import Block, Function, Node, Value
+from onnxkiln_passes.ir.kinds import VIEWS
 from onnxkiln_passes.ir.op import Op, TensorOp
 
 UPLOAD, DOWNLOAD = Op("upload"), Op("download")

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from onnxkiln_passes.fusion.fuse import VIEWS
 from onnxkiln_passes.ir import control, sizes
 from onnxkiln_passes.ir.dtypes import I64
 from onnxkiln_passes.ir.expr import Buffer
 from onnxkiln_passes.ir.graph import Block, Function, Node, Value
+from onnxkiln_passes.ir.kinds import VIEWS
 from onnxkiln_passes.planning.memory import Fork, MemoryPlan
 
 from .. import lowering, tir

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from onnxkiln_passes.fusion.chain import is_depthwise
 from onnxkiln_passes.ir import primitives, sizes
 from onnxkiln_passes.ir.expr import Expr, Formula, Load, const, grid, when, within
 from onnxkiln_passes.ir.graph import Node
+from onnxkiln_passes.ir.kinds import is_depthwise
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...emit.emitter import Emitter

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from tvm import tirx
 
-from onnxkiln_passes.fusion.fuse import is_wide_concat
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.dtypes import I64
 from onnxkiln_passes.ir.expr import Buffer, const
+from onnxkiln_passes.ir.kinds import is_wide_concat
 from onnxkiln_passes.ir.sizes import Size
 
 from ... import tir

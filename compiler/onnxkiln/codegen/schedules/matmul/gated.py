@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from onnxkiln_passes.fusion.chain import gate_slices
 from onnxkiln_passes.ir import primitives, sizes
 from onnxkiln_passes.ir.evaluate import static
 from onnxkiln_passes.ir.expr import Expr, Formula, Load
 from onnxkiln_passes.ir.op import compose
+from onnxkiln_passes.ir.regions import gate_slices
 from onnxkiln_passes.ir.sizes import Size
 
 from ...emit.emitter import Emitter
