@@ -18,12 +18,13 @@ _ARM_VENDORS = {
 }
 _X86_VENDORS = {"AuthenticAMD": "AMD", "GenuineIntel": "Intel"}
 
-_AT_HWCAP = 16
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
 ARM_HWCAPS = (  # In the order of their bits.
     *("fp", "asimd", "evtstrm", "aes", "pmull", "sha1", "sha2", "crc32", "atomics", "fphp"),
     *("asimdhp", "cpuid", "asimdrdm", "jscvt", "fcma", "lrcpc", "dcpop", "sha3", "sm3", "sm4"),
     *("asimddp", "sha512", "sve", "asimdfhm"),
 )
+_ARM_HWCAPS2 = {13: "i8mm", 14: "bf16"}
 
 # Linux's names, where LLVM's are not simply the same without underscores.
 _LLVM_NAMES = {
@@ -66,6 +67,8 @@ def features() -> frozenset[str]:
     if os.uname().machine == "aarch64":  # An emulator may show its host's /proc/cpuinfo.
         bits = libc.getauxval(_AT_HWCAP)
         flags = [name for bit, name in enumerate(ARM_HWCAPS) if bits >> bit & 1]
+        bits = libc.getauxval(_AT_HWCAP2)
+        flags += [name for bit, name in _ARM_HWCAPS2.items() if bits >> bit & 1]
         flags += _description().get("Features", "").split()
     return frozenset(_LLVM_NAMES.get(flag, flag.replace("_", "")) for flag in flags)
 

@@ -234,5 +234,5 @@ def test_cgroup_quotas(tmp_path, quota_in_c, groups, files, cores):
 def test_arm_features_come_from_the_kernel_where_an_emulator_hides_them(monkeypatch):
     monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "", "", "", "aarch64")))
     monkeypatch.setattr(cpu, "_description", lambda: {"flags": "sse2 avx2"})
-    monkeypatch.setattr(cpu.libc, "getauxval", lambda _: 1 << 1 | 1 << 20)
-    assert cpu.features.__wrapped__() == {"neon", "dotprod"}
+    monkeypatch.setattr(cpu.libc, "getauxval", {16: 1 << 1 | 1 << 20, 26: 1 << 13}.get)
+    assert cpu.features.__wrapped__() == {"neon", "dotprod", "i8mm"}

@@ -61,6 +61,7 @@ static bool list_features(char *line, int size) {
     static const char *const hwcaps[] = {$hwcaps};
     for (int bit = 0; hwcaps[bit]; bit++)
         if (getauxval(AT_HWCAP) >> bit & 1) end += sprintf(end, " %s ", hwcaps[bit]);
+    if (getauxval(AT_HWCAP2) >> 13 & 1) end += sprintf(end, " i8mm ");
 #endif
     return *line;
 }
