@@ -13,7 +13,7 @@ import onnx
 from benchmarks.markdown import Table, figure
 from benchmarks.race import timed_compile
 from onnxkiln.measure.race import OURS, race
-from onnxkiln_runtime import cpu
+from onnxkiln_runtime.system import cpu
 from tests.frontend.hard_cases import cost, ranks
 
 PEER = "onnxruntime"

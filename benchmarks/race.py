@@ -23,7 +23,7 @@ from benchmarks.markdown import Table, figure
 from benchmarks.targets import TARGETS
 from benchmarks.zoo import HELDOUT_FOLDER, MAIN_FOLDER
 from onnxkiln.measure.race import OURS, PEERS, Result, race
-from onnxkiln_runtime import cpu
+from onnxkiln_runtime.system import cpu
 
 
 @dataclass

@@ -16,7 +16,8 @@ from onnxkiln import driver
 from onnxkiln.measure.difference import relative_error
 from onnxkiln.measure.engine import Engine
 from onnxkiln.measure.race import OURS, interleave
-from onnxkiln_runtime import OnnxKilnError, cpu
+from onnxkiln_runtime import OnnxKilnError
+from onnxkiln_runtime.system import cpu
 
 PEER = "onnxruntime"
 LOWEST_RATIO, HIGHEST_ERROR = 0.8, 1e-4

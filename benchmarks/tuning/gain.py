@@ -14,7 +14,7 @@ from benchmarks.markdown import Table, figure
 from benchmarks.tuning import model_folder
 from onnxkiln.measure.engine import Engine
 from onnxkiln.measure.race import OURS, interleave
-from onnxkiln_runtime import cpu
+from onnxkiln_runtime.system import cpu
 
 MODELS = ("resnet18", "mobilenetv2", "minilm", "densenet", "llama", "wav2vec2")
 

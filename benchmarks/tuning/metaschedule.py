@@ -25,7 +25,7 @@ from benchmarks.markdown import Table, figure
 from onnxkiln.codegen.target import find_target
 from onnxkiln.measure.engine import Engine
 from onnxkiln.measure.race import OURS, interleave
-from onnxkiln_runtime import cpu
+from onnxkiln_runtime.system import cpu
 
 HANDICAP = 10
 LATE = "the time is over"

@@ -12,10 +12,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from onnxkiln_runtime.artifact import Artifact, Source
-from onnxkiln_runtime.atomic_file import PARTIAL_SUFFIX
+from onnxkiln_runtime.api.log import INFO, Log
 from onnxkiln_runtime.errors import Fail, InvalidArgument, InvalidArtifact, NoSuchFile
-from onnxkiln_runtime.log import INFO, Log
+from onnxkiln_runtime.format.artifact import Artifact, Source
+from onnxkiln_runtime.system.atomic_file import PARTIAL_SUFFIX
 
 from .cache_directory import cache_directory
 from .cache_files import mark_used

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from xxhash import xxh3_128_digest
 
-from onnxkiln_runtime.atomic_file import atomic_file
 from onnxkiln_runtime.errors import Fail
+from onnxkiln_runtime.system.atomic_file import atomic_file
 
 _DIGEST_BYTES = 16
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
-from onnxkiln_runtime import cpu, mapping
-from onnxkiln_runtime.artifact import Source
+from onnxkiln_runtime.api.providers import hardware
 from onnxkiln_runtime.errors import OnnxKilnError
-from onnxkiln_runtime.providers import hardware
+from onnxkiln_runtime.format.artifact import Source
+from onnxkiln_runtime.system import cpu, mapping
 
 from .cache_files import read_cached, write_cached
 from .compiler_digest import compiler_digest

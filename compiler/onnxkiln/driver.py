@@ -15,9 +15,9 @@ from onnxkiln_passes.ir.graph import Function, Node
 from onnxkiln_passes.manager import run_passes
 from onnxkiln_passes.planning.branches import plan_branches
 from onnxkiln_passes.planning.memory import plan_memory
-from onnxkiln_runtime.artifact import write_artifact
 from onnxkiln_runtime.errors import Fail, InvalidArgument, InvalidGraph
-from onnxkiln_runtime.manifest import Manifest, Port
+from onnxkiln_runtime.format.artifact import write_artifact
+from onnxkiln_runtime.format.manifest import Manifest, Port
 
 from . import compile_lock
 from .cache import prune_now_and_then

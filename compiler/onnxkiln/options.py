@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxkiln_runtime.errors import InvalidArgument
-from onnxkiln_runtime.manifest import MOST_AXES, TARGETS
+from onnxkiln_runtime.format.manifest import MOST_AXES, TARGETS
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxkiln_runtime.api.values import OrtValue
 from onnxkiln_runtime.errors import InvalidArgument, Unsupported
-from onnxkiln_runtime.manifest import Port
-from onnxkiln_runtime.values import OrtValue
+from onnxkiln_runtime.format.manifest import Port
 
 
 class UnknownRank(Unsupported):

@@ -8,18 +8,25 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import onnxkiln_runtime
-from onnxkiln_runtime.artifact import ZIP_MAGIC, Artifact, Source
+from onnxkiln_runtime.api.options import RunOptions
+from onnxkiln_runtime.api.providers import (
+    Choice,
+    Options,
+    Providers,
+    choose,
+    lack_of,
+    provider_name,
+)
+from onnxkiln_runtime.api.session import Feed
 from onnxkiln_runtime.errors import InvalidArgument, NoSuchFile, Unsupported
-from onnxkiln_runtime.options import RunOptions
-from onnxkiln_runtime.ports import type_string
-from onnxkiln_runtime.providers import Choice, Options, Providers, choose, lack_of, provider_name
-from onnxkiln_runtime.session import Feed
+from onnxkiln_runtime.execution.ports import type_string
+from onnxkiln_runtime.format.artifact import ZIP_MAGIC, Artifact, Source
 
 from .options import CompileOptions
 from .ranks import UnknownRank, fed_ranks
 
 if TYPE_CHECKING:
-    from onnxkiln_runtime.profiling import StepTime
+    from onnxkiln_runtime.api.profiling import StepTime
 
 
 class InferenceSession(onnxkiln_runtime.InferenceSession):

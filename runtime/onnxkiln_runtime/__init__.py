@@ -1,11 +1,14 @@
 """Runs compiled models behind ONNX Runtime's API, with NumPy alone."""
 
-from .custom_ops import CustomOp, ir_op, numpy_op
-from .descriptions import ModelMetadata, NodeArg
-from .errors import OnnxKilnError
-from .io_binding import IOBinding
-from .log import disable_telemetry_events, set_default_logger_severity, set_default_logger_verbosity
-from .options import (
+from .api.custom_ops import CustomOp, ir_op, numpy_op
+from .api.descriptions import ModelMetadata, NodeArg
+from .api.io_binding import IOBinding
+from .api.log import (
+    disable_telemetry_events,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+)
+from .api.options import (
     ExecutionMode,
     GraphOptimizationLevel,
     RunOptions,
@@ -13,7 +16,7 @@ from .options import (
     set_global_thread_pool_sizes,
     set_seed,
 )
-from .providers import (
+from .api.providers import (
     OrtEpDevice,
     OrtHardwareDevice,
     OrtHardwareDeviceType,
@@ -23,8 +26,9 @@ from .providers import (
     get_device,
     get_ep_devices,
 )
-from .session import InferenceSession
-from .values import OrtValue
+from .api.session import InferenceSession
+from .api.values import OrtValue
+from .errors import OnnxKilnError
 
 __version__ = "0.1.0"
 __all__ = [

@@ -14,7 +14,7 @@ from onnxkiln_passes.ir.builder import building
 from onnxkiln_passes.ir.graph import Block, Function, Value
 from onnxkiln_passes.ir.interpret import interpret
 from onnxkiln_runtime import InferenceSession, SessionOptions
-from onnxkiln_runtime.manifest import Port
+from onnxkiln_runtime.format.manifest import Port
 
 
 def traced(build, types):

@@ -13,11 +13,12 @@ from onnx import TensorProto, compose
 
 import onnxkiln
 from benchmarks.operators.cases import CASES, Case, Size, normal, weights
-from onnxkiln.codegen.link import c_compiler
+from onnxkiln.codegen.native.link import c_compiler
 from onnxkiln.codegen.target import find_target
 from onnxkiln.export import export
-from onnxkiln_runtime import InferenceSession, cpu, errors
-from onnxkiln_runtime.artifact import Artifact
+from onnxkiln_runtime import InferenceSession, errors
+from onnxkiln_runtime.format.artifact import Artifact
+from onnxkiln_runtime.system import cpu
 
 pytestmark = pytest.mark.long
 

@@ -9,10 +9,11 @@ import onnxkiln
 from onnxkiln.frontend import import_model
 from onnxkiln_passes.ir.interpret import interpret
 from onnxkiln_passes.precision.quantized import quantized
-from onnxkiln_runtime import ports, re2_steps
-from onnxkiln_runtime.element_types import native_type
-from onnxkiln_runtime.random_keys import RandomKeys
-from onnxkiln_runtime.string_steps import STEPS
+from onnxkiln_runtime.execution import ports
+from onnxkiln_runtime.execution.operators import re2_steps
+from onnxkiln_runtime.execution.operators.random_keys import RandomKeys
+from onnxkiln_runtime.execution.operators.string_steps import STEPS
+from onnxkiln_runtime.format.element_types import native_type
 
 MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
 

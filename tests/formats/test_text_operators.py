@@ -94,7 +94,7 @@ def test_splitting_into_characters(engine, attrs, text):
 def test_only_intricate_patterns_need_re2(monkeypatch):
     plain, intricate = (one_node("RegexFullMatch", TEXT, pattern=x) for x in ("[a-z]+", r"\pL"))
     monkeypatch.setitem(sys.modules, "re2", None)
-    monkeypatch.delitem(sys.modules, "onnxkiln_runtime.re2_steps")
+    monkeypatch.delitem(sys.modules, "onnxkiln_runtime.execution.operators.re2_steps")
     assert_agrees(Interpreted, *plain)
     with pytest.raises(OnnxKilnError, match="google-re2"):
         Interpreted(intricate[0])

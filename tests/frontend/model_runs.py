@@ -14,8 +14,8 @@ from onnxkiln.frontend import import_model
 from onnxkiln.options import CompileOptions
 from onnxkiln_passes.ir.interpret import interpret
 from onnxkiln_passes.manager import run_passes
-from onnxkiln_runtime.element_types import native_type
-from onnxkiln_runtime.ports import StringTable, from_native, native_tensors, to_native
+from onnxkiln_runtime.execution.ports import StringTable, from_native, native_tensors, to_native
+from onnxkiln_runtime.format.element_types import native_type
 
 
 def parse(graph, opset=21, **weights):

@@ -10,8 +10,8 @@ import tvm_ffi
 
 import onnxkiln
 import onnxkiln_runtime as rt
-from onnxkiln_runtime.artifact import Artifact
 from onnxkiln_runtime.errors import EPFail, InvalidArgument, Unsupported
+from onnxkiln_runtime.format.artifact import Artifact
 from onnxkiln_runtime.gpu import executor
 from tests.frontend.model_runs import assert_close, normal, parse
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onnxkiln_runtime import OnnxKilnError
-from onnxkiln_runtime.artifact import Artifact
+from onnxkiln_runtime.format.artifact import Artifact
 from onnxkiln_runtime.gpu.device import ALIGNMENT
 from onnxkiln_runtime.gpu.executor import first_gap
 from tests.frontend.model_runs import parse

@@ -7,8 +7,8 @@ import pytest
 
 import onnxkiln
 import onnxkiln_runtime as rt
+from onnxkiln_runtime.api.providers import provider_name
 from onnxkiln_runtime.errors import EPFail, InvalidArgument, InvalidArtifact, RuntimeException
-from onnxkiln_runtime.providers import provider_name
 from tests.frontend.model_runs import assert_close, normal, parse, reference
 
 from .gpu_models import cpu_steps, dense, dense_of

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxkiln.codegen.link import link
-from onnxkiln_runtime import InferenceSession, SessionOptions, cpu
-from onnxkiln_runtime.artifact import write_artifact
-from onnxkiln_runtime.manifest import Manifest, Port, Step
-from onnxkiln_runtime.mapping import MOST_COPIED_BYTES
+from onnxkiln.codegen.native.link import link
+from onnxkiln_runtime import InferenceSession, SessionOptions
+from onnxkiln_runtime.format.artifact import write_artifact
+from onnxkiln_runtime.format.manifest import Manifest, Port, Step
+from onnxkiln_runtime.system import cpu
+from onnxkiln_runtime.system.mapping import MOST_COPIED_BYTES
 
 LAUNCH, ARENA, CHECK, ENDLESS, ALLOCATE, BRANCHES, HOST = range(7)
 WEIGHT = 100

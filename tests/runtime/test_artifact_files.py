@@ -13,8 +13,9 @@ from stand_in import MANIFEST, WEIGHT, feed
 
 import onnxkiln_runtime as rt
 from onnxkiln_runtime import errors
-from onnxkiln_runtime.artifact import Artifact, write_artifact
-from onnxkiln_runtime.manifest import Manifest
+from onnxkiln_runtime.format.artifact import Artifact, write_artifact
+from onnxkiln_runtime.format.manifest import Manifest
+from onnxkiln_runtime.system import cpu
 
 
 def rezip(source, target, edit, compression=zipfile.ZIP_STORED):
@@ -144,7 +145,7 @@ def test_a_full_disk_leaves_the_earlier_file(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
     try:
         with pytest.raises(errors.Fail, match=r"Cannot write .*m\.kiln: File too large"):
-            write_artifact(path, MANIFEST, stand_in.code(rt.cpu.triple()), [bytes(8)])
+            write_artifact(path, MANIFEST, stand_in.code(cpu.triple()), [bytes(8)])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, previous)

@@ -15,8 +15,8 @@ import stand_in
 from stand_in import MAPPED_WORDS, feed, open_session, resident_mb
 
 from onnxkiln_runtime import errors
-from onnxkiln_runtime.artifact import Artifact
-from onnxkiln_runtime.checksum import column_checksum
+from onnxkiln_runtime.format.artifact import Artifact
+from onnxkiln_runtime.format.checksum import column_checksum
 
 
 def start_of_weights(path):

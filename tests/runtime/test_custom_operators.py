@@ -10,9 +10,10 @@ from small_models import dense_input, parse
 
 import onnxkiln
 import onnxkiln_runtime
-from onnxkiln.codegen.link import c_compiler
+from onnxkiln.codegen.native.link import c_compiler
 from onnxkiln_passes.ir import ops
-from onnxkiln_runtime import cpu, errors
+from onnxkiln_runtime import errors
+from onnxkiln_runtime.system import cpu
 
 X = dense_input()
 INCLUDE = Path(onnxkiln_runtime.__file__).with_name("include")

@@ -237,7 +237,7 @@ def test_errors_have_the_same_names(ort, session, tmp_path):
 
 
 def test_a_global_seed(ort, monkeypatch):
-    monkeypatch.setattr("onnxkiln_runtime.options.default_seed", None)
+    monkeypatch.setattr("onnxkiln_runtime.api.options.default_seed", None)
 
     def noise(seed):
         ort.set_seed(seed)

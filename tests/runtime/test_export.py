@@ -13,10 +13,10 @@ import stand_in
 from small_models import BIAS, WEIGHTS, check_dense, dense_input, divide_and_pick, parse
 
 import onnxkiln
-from onnxkiln.codegen.link import c_compiler
+from onnxkiln.codegen.native.link import c_compiler
 from onnxkiln.export import export
 from onnxkiln_runtime import errors
-from onnxkiln_runtime.manifest import Port
+from onnxkiln_runtime.format.manifest import Port
 
 HERE = platform.machine()
 FOREIGN = "aarch64" if HERE == "x86_64" else "x86_64"

@@ -20,9 +20,10 @@ from stand_in import ALLOCATE, ARENA, WEIGHT, feed, open_session
 
 import onnxkiln
 from onnxkiln.cache_directory import cache_directory
-from onnxkiln.codegen.link import SUPPORT, c_compiler, link
+from onnxkiln.codegen.native.link import SUPPORT, c_compiler, link
 from onnxkiln.export import SOURCES
-from onnxkiln_runtime import cpu, errors
+from onnxkiln_runtime import errors
+from onnxkiln_runtime.system import cpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 

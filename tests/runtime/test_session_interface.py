@@ -11,7 +11,7 @@ from stand_in import WEIGHT, feed, open_session
 
 import onnxkiln_runtime as rt
 from onnxkiln_runtime import OrtValue, Provider, errors
-from onnxkiln_runtime.manifest import Port
+from onnxkiln_runtime.format.manifest import Port
 
 X = np.arange(6)
 CONTROL = feed()["control"]

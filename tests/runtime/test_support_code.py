@@ -27,9 +27,11 @@ from stand_in import (
 )
 
 import onnxkiln_runtime as rt
-from onnxkiln.codegen.link import link
+from onnxkiln.codegen.native.link import link
 from onnxkiln_runtime import errors
-from onnxkiln_runtime.manifest import Step
+from onnxkiln_runtime.format.artifact import write_artifact
+from onnxkiln_runtime.format.manifest import Step
+from onnxkiln_runtime.system import cpu
 
 PARALLEL = {"parallel": True}
 
@@ -274,8 +276,8 @@ def test_sessions_leak_nothing_and_keep_their_own_code(tmp_path):
         Path(stand_in.__file__).with_suffix(".c").read_text().replace("+ *weight", "- *weight")
     )
     paths = [stand_in.write(tmp_path / "adds.kiln"), tmp_path / "subtracts.kiln"]
-    code = link([other], rt.cpu.triple())
-    rt.artifact.write_artifact(paths[1], stand_in.MANIFEST, code, [np.array(WEIGHT)])
+    code = link([other], cpu.triple())
+    write_artifact(paths[1], stand_in.MANIFEST, code, [np.array(WEIGHT)])
 
     def cycle(count):
         for i in range(count):
@@ -298,12 +300,12 @@ def test_sessions_leak_nothing_and_keep_their_own_code(tmp_path):
 
 
 def test_linking_gives_the_same_bytes_twice():
-    assert link([Path(stand_in.__file__).with_suffix(".c")], rt.cpu.triple()) == stand_in.code(
-        rt.cpu.triple()
+    assert link([Path(stand_in.__file__).with_suffix(".c")], cpu.triple()) == stand_in.code(
+        cpu.triple()
     )
 
 
 def test_an_undefined_symbol_is_a_link_error(tmp_path):
     (tmp_path / "empty.c").write_text("int unused;")
     with pytest.raises(errors.Fail, match="kiln_main"):
-        link([tmp_path / "empty.c"], rt.cpu.triple())
+        link([tmp_path / "empty.c"], cpu.triple())

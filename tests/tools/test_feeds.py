@@ -10,10 +10,10 @@ from onnxkiln.feeds.files import read_feeds, write_npz
 from onnxkiln.feeds.fitting import fit_feeds
 from onnxkiln.feeds.generate import generate_feeds
 from onnxkiln_runtime import OnnxKilnError
-from onnxkiln_runtime.element_types import ONNX_NUMBERS
 from onnxkiln_runtime.errors import InvalidArgument
-from onnxkiln_runtime.manifest import Port
-from onnxkiln_runtime.ports import StringTable, to_native
+from onnxkiln_runtime.execution.ports import StringTable, to_native
+from onnxkiln_runtime.format.element_types import ONNX_NUMBERS
+from onnxkiln_runtime.format.manifest import Port
 
 
 def port(name, dtype="float32", shape=(2,), **fields):

@@ -14,7 +14,7 @@ from onnxkiln.options import CompileOptions
 from onnxkiln.tuning.matching import Matches, kernel_nodes, variants
 from onnxkiln.tuning.records import Choice, Hardware, append_records
 from onnxkiln.tuning.space import Space
-from onnxkiln_runtime import cpu
+from onnxkiln_runtime.system import cpu
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from onnxkiln_runtime import cpu
-from onnxkiln_runtime.manifest import TARGETS
+from onnxkiln_runtime.format.manifest import TARGETS
+from onnxkiln_runtime.system import cpu
 
 AnyModel = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file or a .kiln artifact.")]
 OnnxModel = Annotated[Path, Argument(metavar="MODEL.onnx", help="An ONNX model.")]

@@ -20,9 +20,9 @@ from onnxkiln.cli.output import (
 )
 from onnxkiln.inspect.artifact import describe_artifact
 from onnxkiln.session import is_artifact
-from onnxkiln_runtime.artifact import Artifact
+from onnxkiln_runtime.api.log import Log
 from onnxkiln_runtime.errors import InvalidArgument, OnnxKilnError, Unsupported
-from onnxkiln_runtime.log import Log
+from onnxkiln_runtime.format.artifact import Artifact
 
 
 def inspect(

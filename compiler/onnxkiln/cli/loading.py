@@ -13,7 +13,7 @@ from onnxkiln.ranks import require_ranks
 from onnxkiln.session import InferenceSession, is_artifact
 from onnxkiln_runtime import OnnxKilnError, SessionOptions
 from onnxkiln_runtime.errors import InvalidArgument
-from onnxkiln_runtime.manifest import Port
+from onnxkiln_runtime.format.manifest import Port
 
 _T = TypeVar("_T")
 

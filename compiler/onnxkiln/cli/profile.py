@@ -8,7 +8,7 @@ from typer import Option
 from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags, Seconds
 from onnxkiln.cli.loading import open_session, refuse_overwriting, with_feeds
 from onnxkiln.cli.output import Output, abridged, counted, duration, schedule_kind, table
-from onnxkiln_runtime.atomic_file import atomic_file
+from onnxkiln_runtime.system.atomic_file import atomic_file
 
 if TYPE_CHECKING:
     from onnxkiln.profile.kernels import Kernel, Profile
@@ -35,7 +35,7 @@ def profile(
     from onnxkiln.measure.peak import measure_peak
     from onnxkiln.profile.kernels import take_profile
     from onnxkiln.profile.page import render_page
-    from onnxkiln_runtime.profiling import chrome_trace
+    from onnxkiln_runtime.api.profiling import chrome_trace
 
     refuse_overwriting(model, running, html, trace)
     session = open_session(model, flags, running, output)

@@ -9,7 +9,7 @@ from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags
 from onnxkiln.cli.loading import open_session, refuse_overwriting, with_feeds
 from onnxkiln.cli.output import Output, duration, table
 from onnxkiln.feeds.files import flatten, write_npz
-from onnxkiln_runtime.element_types import name_of
+from onnxkiln_runtime.format.element_types import name_of
 
 SHOWN_VALUES = 5
 

@@ -16,8 +16,8 @@ from onnxkiln.cache_files import read_cached, write_cached
 from onnxkiln.compiler_digest import compiler_digest
 from onnxkiln_passes.ir.graph import Function
 from onnxkiln_passes.ir.text import print_function
-from onnxkiln_runtime import cpu
-from onnxkiln_runtime.native import memory_file
+from onnxkiln_runtime.execution.native import memory_file
+from onnxkiln_runtime.system import cpu
 
 from .target import Target
 from .tir import Tir

@@ -12,12 +12,12 @@ from typing import Any
 
 from onnxkiln_passes.ir.graph import Function, Node
 from onnxkiln_passes.planning.memory import MemoryPlan
-from onnxkiln_runtime.manifest import Step
+from onnxkiln_runtime.format.manifest import Step
 
 from .host import launcher
 from .host.generator import Host
 from .host.steps import Steps, Variants
-from .link import link
+from .native.link import link
 from .objects import ObjectFiles
 from .target import Target
 from .weights import Weights

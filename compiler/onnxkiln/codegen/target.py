@@ -10,8 +10,8 @@ from typing import Any
 
 import tvm
 
-from onnxkiln_runtime import cpu
 from onnxkiln_runtime.errors import Unsupported
+from onnxkiln_runtime.system import cpu
 
 X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
 

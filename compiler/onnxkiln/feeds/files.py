@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxkiln_runtime.atomic_file import atomic_file
-from onnxkiln_runtime.element_types import numpy_type
 from onnxkiln_runtime.errors import InvalidArgument, NoSuchFile
-from onnxkiln_runtime.manifest import Port
+from onnxkiln_runtime.format.element_types import numpy_type
+from onnxkiln_runtime.format.manifest import Port
+from onnxkiln_runtime.system.atomic_file import atomic_file
 
 
 def read_feeds(sources: Sequence[str], ports: Sequence[Port]) -> dict[str, Any]:

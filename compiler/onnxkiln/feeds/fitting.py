@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from onnxkiln.feeds.generate import SAMPLE_RATE, generate_feeds, guess_sizes, shape_of
 from onnxkiln_runtime.errors import InvalidArgument, RuntimeException
-from onnxkiln_runtime.manifest import Port
+from onnxkiln_runtime.format.manifest import Port
 
 MOST_TRIES = 100
 MOST_NEW_ELEMENTS = 1 << 22

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxkiln_runtime.element_types import STRING, numpy_type
 from onnxkiln_runtime.errors import InvalidArgument
-from onnxkiln_runtime.manifest import Port
+from onnxkiln_runtime.format.element_types import STRING, numpy_type
+from onnxkiln_runtime.format.manifest import Port
 
 SEQUENCE_LENGTH, IMAGE_SIDE, SAMPLE_RATE = 64, 224, 16000
 WORDS = ("one", "two", "three", "four")

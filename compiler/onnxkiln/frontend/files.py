@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, SparseTensorProto, TensorProto, helper, load_from_string, numpy_helper
 
 from onnxkiln_passes.ir.dtypes import Array
-from onnxkiln_runtime.artifact import LFS_MAGIC
 from onnxkiln_runtime.errors import InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
+from onnxkiln_runtime.format.artifact import LFS_MAGIC
 
 from .mapped import FEWEST_MAPPED_BYTES, OWN_FILE, parse_mapped
 from .narrow_types import bit_width

@@ -22,7 +22,7 @@ from onnxkiln_passes.ir.errors import IRError
 from onnxkiln_passes.ir.graph import Block, Function, Value
 from onnxkiln_passes.ir.term import free_symbols
 from onnxkiln_runtime.errors import InvalidArgument, InvalidGraph, OnnxKilnError, Unsupported
-from onnxkiln_runtime.manifest import Manifest, Port
+from onnxkiln_runtime.format.manifest import Manifest, Port
 
 from ..options import CompileOptions
 from ..ranks import require_ranks

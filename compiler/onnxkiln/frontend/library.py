@@ -12,7 +12,7 @@ from onnx import defs, helper
 from onnxkiln_passes.ir import control, dtypes
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
-from onnxkiln_runtime.custom_ops import CustomOp
+from onnxkiln_runtime.api.custom_ops import CustomOp
 from onnxkiln_runtime.errors import InvalidGraph, Unsupported
 
 from .containers import Item, form_of

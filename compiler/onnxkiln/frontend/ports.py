@@ -13,7 +13,7 @@ from onnxkiln_passes.ir.dtypes import BOOL, I64, DType, named
 from onnxkiln_passes.ir.graph import Type, Value
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.errors import InvalidArgument, Unsupported
-from onnxkiln_runtime.manifest import Port
+from onnxkiln_runtime.format.manifest import Port
 
 from ..options import CompileOptions
 from .containers import Form

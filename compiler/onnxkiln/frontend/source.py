@@ -13,7 +13,7 @@ from onnx import AttributeProto, defs, helper
 
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_runtime.errors import InvalidGraph
-from onnxkiln_runtime.manifest import as_text
+from onnxkiln_runtime.format.manifest import as_text
 
 from .files import TensorReader
 from .tensors import Strings, from_array

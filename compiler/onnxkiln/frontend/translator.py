@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from onnxkiln_passes.ir.errors import IRError, require
-from onnxkiln_runtime.custom_ops import CustomOp
+from onnxkiln_runtime.api.custom_ops import CustomOp
 
 from .blame import blaming
 from .containers import Item

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any
 
 from onnxkiln_runtime import NodeArg
-from onnxkiln_runtime.artifact import Artifact
-from onnxkiln_runtime.manifest import Port
+from onnxkiln_runtime.format.artifact import Artifact
+from onnxkiln_runtime.format.manifest import Port
 
 
 def describe_artifact(artifact: Artifact) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing import Any
 
 from onnxkiln.measure.worker import memory_status
 from onnxkiln_runtime import RunOptions, SessionOptions
-from onnxkiln_runtime.artifact import Artifact
 from onnxkiln_runtime.errors import Fail, Unsupported
-from onnxkiln_runtime.program import Program
+from onnxkiln_runtime.execution.program import Program
+from onnxkiln_runtime.format.artifact import Artifact
 
 LONGEST_RUN_SECONDS = 30  # A loop may never end on inputs that were made up.
 _FORGET_PEAK = "5"

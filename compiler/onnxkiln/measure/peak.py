@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxkiln.codegen.link import build_library
-from onnxkiln_runtime import cpu
+from onnxkiln.codegen.native.link import build_library
+from onnxkiln_runtime.system import cpu
 
 CHAINS = 12  # Independent sums: enough to fill the pipelines, and few enough to stay in registers.
 ITERATIONS = 10_000_000

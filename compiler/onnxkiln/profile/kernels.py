@@ -9,7 +9,7 @@ from typing import Any
 
 from onnxkiln.measure.peak import Peak
 from onnxkiln_runtime import InferenceSession
-from onnxkiln_runtime.profiling import StepTime
+from onnxkiln_runtime.api.profiling import StepTime
 
 FEWEST_RUNS, MOST_RUNS = 3, 1000
 

@@ -14,8 +14,8 @@ from onnxkiln.codegen.kernel import Kernel
 from onnxkiln.driver import Generator
 from onnxkiln.frontend import Imported
 from onnxkiln_passes.ir.graph import Node
-from onnxkiln_runtime import cpu
 from onnxkiln_runtime.errors import OnnxKilnError
+from onnxkiln_runtime.system import cpu
 
 from .probes import probe, tap
 from .processes import only, run_forked

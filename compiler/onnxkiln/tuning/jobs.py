@@ -14,9 +14,11 @@ import numpy as np
 
 import onnxkiln_runtime
 from onnxkiln.measure.difference import relative_error
-from onnxkiln_runtime import InferenceSession, SessionOptions, cpu, providers
-from onnxkiln_runtime.custom_ops import CustomOp, numpy_op
+from onnxkiln_runtime import InferenceSession, SessionOptions
+from onnxkiln_runtime.api import providers
+from onnxkiln_runtime.api.custom_ops import CustomOp, numpy_op
 from onnxkiln_runtime.errors import EPFail
+from onnxkiln_runtime.system import cpu
 
 Feeds = Mapping[str, Any]
 Reply = dict[str, np.ndarray[Any, Any]]

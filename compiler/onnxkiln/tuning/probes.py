@@ -17,8 +17,8 @@ from onnxkiln_passes.ir.graph import Block, Function, Node, Type, Value
 from onnxkiln_passes.ir.op import Op
 from onnxkiln_passes.ir.sizes import Shape, Symbol
 from onnxkiln_passes.ir.term import free_symbols
-from onnxkiln_runtime.element_types import native_type
-from onnxkiln_runtime.manifest import Port
+from onnxkiln_runtime.format.element_types import native_type
+from onnxkiln_runtime.format.manifest import Port
 
 from .jobs import BALLAST, BALLAST_ROW, CAPTURE, Feeds
 

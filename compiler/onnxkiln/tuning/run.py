@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from functools import partial
 
-from onnxkiln_runtime import cpu
+from onnxkiln_runtime.system import cpu
 
 from .baseline import Baseline
 from .clock import Clock

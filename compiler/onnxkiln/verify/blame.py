@@ -11,8 +11,8 @@ from onnxkiln.options import CompileOptions
 from onnxkiln_passes.ir.errors import IRError
 from onnxkiln_passes.ir.graph import Function
 from onnxkiln_passes.ir.interpret import interpret
-from onnxkiln_runtime.manifest import Manifest
-from onnxkiln_runtime.ports import StringTable, from_native, native_tensors, to_native
+from onnxkiln_runtime.execution.ports import StringTable, from_native, native_tensors, to_native
+from onnxkiln_runtime.format.manifest import Manifest
 
 CODE_GENERATION = "code generation"
 

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from ..api.providers import OrtHardwareDevice, OrtHardwareDeviceType
 from ..errors import EPFail
-from ..native import address_of
-from ..ports import Array
-from ..providers import OrtHardwareDevice, OrtHardwareDeviceType
+from ..execution.native import address_of
+from ..execution.ports import Array
 from .commands import Entry
 from .device import Batch, Launch, ReadCode, Region, Settings, padded
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from ..errors import InvalidArgument
-from ..ports import Array
+from ..execution.ports import Array
 from .commands import Entry
 
 ALIGNMENT = 256  # Of every tensor: the most that a WebGPU adapter may ask of a binding.

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..element_types import numpy_type
 from ..errors import InvalidArgument
-from ..native import capsule_pointer, view
+from ..execution.native import capsule_pointer, view
+from ..format.element_types import numpy_type
 from .tensor import DeviceTensor
 
 DEVICE_TYPES = {"cuda": 2, "webgpu": 15}

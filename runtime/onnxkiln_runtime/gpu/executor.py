@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..artifact import Artifact
 from ..errors import Fail, InvalidArgument, InvalidArtifact, RuntimeException, Unsupported
-from ..host_steps import describe
-from ..index_errors import bad_index_in
+from ..execution.failures import bad_index_in
+from ..execution.host_steps import describe
+from ..format.artifact import Artifact
 from .commands import Command, Entry, Fault
 from .device import Batch, Device, Launch, Region, Settings, padded
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ..api.providers import back_end
 from ..errors import InvalidArgument, Unsupported
-from ..native import ProcessLocal
-from ..ports import Array
-from ..providers import back_end
+from ..execution.native import ProcessLocal
+from ..execution.ports import Array
 from .device import Device, Region
 
 

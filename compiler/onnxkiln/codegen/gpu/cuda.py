@@ -14,8 +14,8 @@ from tvm import tirx
 
 from onnxkiln_passes.ir.dtypes import BOOL
 from onnxkiln_passes.ir.expr import Buffer
+from onnxkiln_runtime.api.providers import hardware
 from onnxkiln_runtime.errors import Fail, Unsupported
-from onnxkiln_runtime.providers import hardware
 
 from .. import lowering
 from ..tir import Tir

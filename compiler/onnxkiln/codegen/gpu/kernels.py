@@ -15,8 +15,8 @@ from onnxkiln_passes.ir.dtypes import DType
 from onnxkiln_passes.ir.expr import Buffer
 from onnxkiln_passes.ir.graph import Function, Node, Origin
 from onnxkiln_passes.ir.sizes import Size
-from onnxkiln_runtime import cpu
 from onnxkiln_runtime.gpu.commands import Entry
+from onnxkiln_runtime.system import cpu
 
 from ..host.steps import Knobs
 from ..kernel import Kernel

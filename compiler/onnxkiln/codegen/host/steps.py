@@ -12,8 +12,8 @@ from onnxkiln_passes.ir.errors import INDEX_OUT_OF_RANGE
 from onnxkiln_passes.ir.graph import Node, Origin, Value
 from onnxkiln_passes.ir.sizes import Size, Symbol
 from onnxkiln_passes.planning.memory import MemoryPlan, uses
-from onnxkiln_runtime.index_errors import indexing_nodes
-from onnxkiln_runtime.manifest import Step
+from onnxkiln_runtime.execution.failures import indexing_nodes
+from onnxkiln_runtime.format.manifest import Step
 
 from .. import tir
 from ..kernel import Kernel

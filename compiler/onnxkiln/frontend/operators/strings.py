@@ -9,7 +9,7 @@ from onnxkiln_passes.ir import control, ops
 from onnxkiln_passes.ir.dtypes import BOOL, I64, STRING
 from onnxkiln_passes.ir.errors import IRError, require
 from onnxkiln_passes.ir.graph import Value
-from onnxkiln_runtime.string_steps import CASE_CHANGES
+from onnxkiln_runtime.execution.operators.string_steps import CASE_CHANGES
 
 from ..registry import converts
 
@@ -26,7 +26,7 @@ def _need_re2(*patterns: str) -> bool:
     """Refuses a pattern that RE2 rejects."""
     intricate = [pattern for pattern in patterns if not _PLAIN_PATTERN.fullmatch(pattern)]
     for pattern in intricate:
-        from onnxkiln_runtime.re2_steps import PatternError, compile_pattern
+        from onnxkiln_runtime.execution.operators.re2_steps import PatternError, compile_pattern
 
         try:
             compile_pattern(pattern)

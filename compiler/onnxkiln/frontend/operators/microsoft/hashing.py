@@ -6,7 +6,7 @@ from onnxkiln_passes.ir import control, ops
 from onnxkiln_passes.ir.dtypes import I32, STRING, U32, U64
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
-from onnxkiln_runtime.murmur import murmur
+from onnxkiln_runtime.execution.operators.murmur import murmur
 
 from ...registry import converts
 from . import DOMAIN

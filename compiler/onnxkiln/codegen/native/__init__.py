@@ -1,0 +1,1 @@
+"""The C code that every artifact holds, and the linker that joins it to generated code."""

@@ -1,0 +1,1 @@
+"""ONNX Runtime's interface: sessions, options, values and providers."""

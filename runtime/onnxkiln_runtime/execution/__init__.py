@@ -1,0 +1,1 @@
+"""Runs an artifact's native code."""

@@ -1,0 +1,1 @@
+"""The operators that run in Python, as host steps."""
