@@ -57,6 +57,7 @@ class SourceGraph:
     constants: dict[str, Value] = field(default_factory=dict)
     input_ranks: Sequence[int] = ()  # As declared.
     defaults: Mapping[str, Attribute] = field(default_factory=dict)  # A function's.
+    input_shapes: Sequence[Sequence[int]] = ()  # As declared, with 0 for a free size.
 
     def __post_init__(self) -> None:
         needed, live = set(self.outputs), []
@@ -124,6 +125,9 @@ class Decoder:
             [self._node(node) for node in graph.node],
             constants,
             [len(port.type.tensor_type.shape.dim) for port in graph.input],
+            input_shapes=[
+                [dim.dim_value for dim in port.type.tensor_type.shape.dim] for port in graph.input
+            ],
         )
 
     def function(

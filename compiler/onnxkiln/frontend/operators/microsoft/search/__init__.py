@@ -1,0 +1,1 @@
+"""Greedy and beam search, as one loop over a decoder's graph."""
