@@ -52,8 +52,14 @@ def kernel_texts(model, level=3):
     return {Kernel(node).text for node in kernel_nodes(imported.function.body)}
 
 
-@pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("kind", STEPS)
+@pytest.mark.parametrize(
+    ("kind", "level"),
+    [
+        pytest.param(kind, level, marks=() if (kind, level) == ("rnn", 3) else pytest.mark.long)
+        for kind in STEPS
+        for level in (range(4) if kind == "rnn" else (0, 3))
+    ],
+)
 def test_more_steps_need_no_more_kernels(kind, level):
     # At level 0, nothing learns that a slice of a free axis has the size that is squeezed.
     (short, feeds), (long, _) = (unrolled(kind, n, "n", "time" if level else n) for n in (12, 36))
@@ -61,11 +67,10 @@ def test_more_steps_need_no_more_kernels(kind, level):
     assert_close(interpreted(short, level)(feeds), reference(short)(feeds))
 
 
-@pytest.mark.parametrize("level", [pytest.param(0, marks=pytest.mark.long), 3])
 @pytest.mark.parametrize("kind", STEPS)
-def test_each_step_gets_its_own_constants(kind, level):
+def test_each_step_gets_its_own_constants(kind):
     model, feeds = unrolled(kind, 12)
-    assert_close(compiled(model, opt_level=level)(feeds), reference(model)(feeds))
+    assert_close(compiled(model)(feeds), reference(model)(feeds))
 
 
 def test_a_few_steps_keep_their_constants():

@@ -17,15 +17,15 @@ from ..tensors import dtype_of
 from .arithmetic import like
 
 
-def _is_own_mirror(length: Size) -> Value:
+def _is_own_mirror(bins: Size, length: Size) -> Value:
     """Marks the first and the middle frequency."""
-    doubled = ramp(length, 0, 2) * 2
+    doubled = ramp(bins, 0, 2) * 2
     return ops.equal(doubled, 0) | ops.equal(doubled, ops.from_size(length))
 
 
-def _with_real_bins(spectrum: Value) -> Value:
+def _with_real_bins(spectrum: Value, length: Size) -> Value:
     """Two bins of a real signal are real. A residue of either sign would decide their phase."""
-    imaginary = _is_own_mirror(spectrum.shape[-2]) & ops.equal(ramp(2), 1)
+    imaginary = _is_own_mirror(spectrum.shape[-2], length) & ops.equal(ramp(2), 1)
     return ops.where(imaginary, 0, spectrum)
 
 
@@ -40,11 +40,11 @@ def _dft(x: Value, length: Size | None, inverse: int, onesided: int) -> Value:
     wide = ops.pad_to(ops.widen(x), -2, length)
     if not inverse:
         spectrum = transform(wide, -1)
-        spectrum = _with_real_bins(spectrum) if parts == 1 else spectrum
-        return like(ops.pad_to(spectrum, -2, length // 2 + 1) if onesided else spectrum, x)
+        spectrum = ops.pad_to(spectrum, -2, length // 2 + 1) if onesided else spectrum
+        return like(_with_real_bins(spectrum, length) if parts == 1 else spectrum, x)
     if onesided:
         mirrored = ops.where(ramp(length, 0, 2) * 2 < ops.from_size(length), wide * 2, 0)
-        wide = ops.where(_is_own_mirror(length), wide, mirrored)
+        wide = ops.where(_is_own_mirror(length, length), wide, mirrored)
     signal = transform(wide, 1) / ops.from_size(length, wide.dtype)
     return like(ops.narrow(signal, -1, 0, 1) if onesided else signal, x)
 
