@@ -1,4 +1,4 @@
-"""Races against other ONNX engines. See README.md in this folder."""
+"""Comparisons with other ONNX engines. See README.md in this folder."""
 
 import os
 

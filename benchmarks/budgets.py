@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from benchmarks.compare import timed_compile
 from benchmarks.markdown import Table, figure
-from benchmarks.race import timed_compile
-from onnxkiln.measure.race import OURS, race
+from onnxkiln.tools.measure.compare import OURS, compare
 from onnxkiln_runtime.system import cpu
 from tests.frontend.hard_cases import cost, ranks
 
@@ -41,7 +41,7 @@ def measure(budget: Budget, threads: int) -> tuple[float, float, float]:
         onnx.save(model, source)
         compiling = timed_compile(source, artifact, ONNXKILN_CACHE=str(Path(folder, "cache")))
         files = {OURS: artifact, PEER: source}
-        results = race(files, {"": feeds}, threads=threads, seconds=1, reference=source)
+        results = compare(files, {"": feeds}, threads=threads, seconds=1, reference=source)
     for result in results.values():
         if result.failure:
             sys.exit(f"{budget.case.__name__}: {result.failure}")

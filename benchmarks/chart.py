@@ -1,4 +1,4 @@
-"""Draw a race's JSON as an SVG bar chart of our speed over each peer's."""
+"""Draw a comparison's JSON as an SVG bar chart of our speed over each peer's."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from onnxkiln.measure.race import OURS
+from onnxkiln.tools.measure.compare import OURS
 
 PEERS = {"onnxruntime": ("ONNX Runtime", "#d9480f"), "openvino": ("OpenVINO", "#1c64b8")}
 WIDTH, LEFT, RIGHT, TOP, ROW, BAR = 760, 140, 700, 84, 27, 10
@@ -30,18 +30,18 @@ def text(x: float, y: float, content: str, style: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(content)}</text>'
 
 
-def draw(race: dict[str, Any]) -> str:
-    finished = [model for model in race["models"] if not model["failure"]]
+def draw(report: dict[str, Any]) -> str:
+    finished = [model for model in report["models"] if not model["failure"]]
     rows = [(model["name"], speedups(model["engines"])) for model in finished]
     rows.sort(key=lambda row: -min(row[1].values()))
-    rows += [(model["name"], {}) for model in race["models"] if model["failure"]]
+    rows += [(model["name"], {}) for model in report["models"] if model["failure"]]
     most = math.ceil(max(ratio for _, ratios in rows for ratio in ratios.values()))
 
     def at(ratio: float) -> float:
         return LEFT + (RIGHT - LEFT) * ratio / most
 
     bottom = TOP + ROW * len(rows)
-    setup = f"{race['cpu']}, {race['threads']} threads, default options; longer is faster"
+    setup = f"{report['cpu']}, {report['threads']} threads, default options; longer is faster"
     parts = [
         f'<rect width="{WIDTH}" height="{bottom + 28}" rx="6" fill="white"/>',
         text(16, 26, "How many times as fast onnxkiln runs", 'font-size="16" font-weight="bold"'),
@@ -51,11 +51,11 @@ def draw(race: dict[str, Any]) -> str:
         parts.append(f'<path d="M{at(tick):.0f} {TOP - 4}V{bottom}" stroke="#e4e6eb"/>')
         parts.append(text(at(tick), bottom + 16, f"{tick}x", 'text-anchor="middle"'))
     for place, (peer, (title, colour)) in enumerate(PEERS.items()):
-        if peer not in race["versions"]:
+        if peer not in report["versions"]:
             continue
         x = LEFT + 240 * place
         parts.append(f'<rect x="{x}" y="58" width="{BAR}" height="{BAR}" fill="{colour}"/>')
-        parts.append(text(x + 16, 67, f"against {title} {race['versions'][peer]}"))
+        parts.append(text(x + 16, 67, f"against {title} {report['versions'][peer]}"))
         for index, (_, ratios) in enumerate(rows):
             if peer in ratios:
                 y, end = TOP + ROW * index + (BAR + 1) * place, at(ratios[peer])
@@ -75,7 +75,7 @@ def draw(race: dict[str, Any]) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("race", type=Path, help="what `benchmarks.race --json` printed")
+    parser.add_argument("report", type=Path, help="what `benchmarks.compare --json` printed")
     parser.add_argument("chart", type=Path, help="the SVG file to write")
     args = parser.parse_args()
-    args.chart.write_text(draw(json.loads(args.race.read_text())))
+    args.chart.write_text(draw(json.loads(args.report.read_text())))

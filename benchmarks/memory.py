@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import onnxkiln
-from onnxkiln.feeds.generate import generate_feeds
-from onnxkiln.measure.worker import memory_status
+from onnxkiln.tools.feeds.generate import generate_feeds
+from onnxkiln.tools.measure.worker import memory_status
 
 MOST_GROWTH = 1 << 20
 

@@ -1,4 +1,4 @@
-"""Race single operators against ONNX Runtime. A ratio is its median time over ours."""
+"""Compare single operators with ONNX Runtime. A ratio is its median time over ours."""
 
 import argparse
 import re
@@ -13,9 +13,9 @@ import onnx
 from benchmarks.markdown import Table, figure
 from benchmarks.operators.cases import CASES, SIZES, Case
 from onnxkiln import driver
-from onnxkiln.measure.difference import relative_error
-from onnxkiln.measure.engine import Engine
-from onnxkiln.measure.race import OURS, interleave
+from onnxkiln.tools.measure.compare import OURS, interleave
+from onnxkiln.tools.measure.difference import relative_error
+from onnxkiln.tools.measure.engine import Engine
 from onnxkiln_runtime import OnnxKilnError
 from onnxkiln_runtime.system import cpu
 

@@ -1,4 +1,4 @@
-"""Tune models on all their cases, then race each against its untuned compile in new processes."""
+"""Tune models on all their cases, and time each against its untuned compile in new processes."""
 
 import argparse
 import tempfile
@@ -12,14 +12,14 @@ import numpy as np
 import onnxkiln
 from benchmarks.markdown import Table, figure
 from benchmarks.tuning import model_folder
-from onnxkiln.measure.engine import Engine
-from onnxkiln.measure.race import OURS, interleave
+from onnxkiln.tools.measure.compare import OURS, interleave
+from onnxkiln.tools.measure.engine import Engine
 from onnxkiln_runtime.system import cpu
 
 MODELS = ("resnet18", "mobilenetv2", "minilm", "densenet", "llama", "wav2vec2")
 
 
-def race(folder: Path, records: Path, seconds: float) -> Iterator[tuple[str, float, float]]:
+def compare(folder: Path, records: Path, seconds: float) -> Iterator[tuple[str, float, float]]:
     """Each case's median time, untuned and tuned."""
     cases = {file.stem: dict(np.load(file)) for file in sorted(folder.glob("*.npz"))}
     threads = cpu.usable_cores()
@@ -40,9 +40,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning.gain", description=__doc__)
     add = parser.add_argument
     add("models", nargs="*", type=model_folder, metavar="MODEL", help=f"default: {MODELS}")
-    add("--seconds", type=float, default=300, help="to tune each model; 0 only races")
+    add("--seconds", type=float, default=300, help="to tune each model; 0 only compares")
     add("--trials", type=int, help="the most for each model")
-    add("--race-seconds", type=float, default=5, help="for each case")
+    add("--compare-seconds", type=float, default=5, help="for each case")
     add("--records", type=Path, metavar="DIR", help="keep the records here, and resume from them")
     args = parser.parse_args()
     table = Table("Model, case", "Untuned ms", "Tuned ms", "Gain", "Trials", "Tuning s")
@@ -57,7 +57,7 @@ def main() -> None:
                 result = onnxkiln.tune(folder / "model.onnx", records, inputs=inputs, **budget)
                 effort = [str(result.trials), figure(time.monotonic() - start)]
             ratios = []
-            for case, before, after in race(folder, records, args.race_seconds):
+            for case, before, after in compare(folder, records, args.compare_seconds):
                 ratios.append(before / after)
                 cells = figure(before, 1e3), figure(after, 1e3), f"{ratios[-1]:.3f}"
                 print(table.row([f"{folder.name} {case}", *cells, *effort]), flush=True)

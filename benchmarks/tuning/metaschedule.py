@@ -23,8 +23,8 @@ from tvm.s_tir import meta_schedule
 import onnxkiln
 from benchmarks.markdown import Table, figure
 from onnxkiln.codegen.target import find_target
-from onnxkiln.measure.engine import Engine
-from onnxkiln.measure.race import OURS, interleave
+from onnxkiln.tools.measure.compare import OURS, interleave
+from onnxkiln.tools.measure.engine import Engine
 from onnxkiln_runtime.system import cpu
 
 HANDICAP = 10

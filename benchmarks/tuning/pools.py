@@ -10,11 +10,11 @@ from statistics import fmean
 
 from onnxkiln.driver import compiling
 from onnxkiln.options import CompileOptions
+from onnxkiln.records.file import Trial, read_records
 from onnxkiln.tuning.baseline import Baseline
 from onnxkiln.tuning.clock import Clock
 from onnxkiln.tuning.machines import ThisMachine
 from onnxkiln.tuning.measuring import Candidate
-from onnxkiln.tuning.records import Trial, read_records
 from onnxkiln.tuning.search import Search
 from onnxkiln.tuning.space import key_of
 from onnxkiln.tuning.tasks import Task

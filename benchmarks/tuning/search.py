@@ -13,9 +13,9 @@ import numpy as np
 from benchmarks.markdown import Table
 from benchmarks.tuning import model_folder
 from benchmarks.tuning.pools import Pool, measure, read_pools
+from onnxkiln.records.file import Trial
 from onnxkiln.tuning.features import Features
 from onnxkiln.tuning.ranking import Ranker
-from onnxkiln.tuning.records import Trial
 
 NEAR = 1.02
 

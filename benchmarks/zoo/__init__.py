@@ -3,4 +3,4 @@
 from pathlib import Path
 
 MAIN_FOLDER = Path.home() / ".cache" / "onnxkiln-zoo"
-HELDOUT_FOLDER = Path.home() / ".cache" / "onnxkiln-heldout"
+SECOND_FOLDER = Path.home() / ".cache" / "onnxkiln-zoo-second"

@@ -6,19 +6,17 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks.zoo import HELDOUT_FOLDER, MAIN_FOLDER, heldout, main
+from benchmarks.zoo import MAIN_FOLDER, SECOND_FOLDER, main, second
 from benchmarks.zoo.cases import ensure
 
 
 def build() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.zoo", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: every model")
-    parser.add_argument("--heldout", action="store_true", help="build the held-out zoo")
-    parser.add_argument("--out", type=Path, help=f"default: {MAIN_FOLDER} or {HELDOUT_FOLDER}")
+    parser.add_argument("--second", action="store_true", help="build the second zoo")
+    parser.add_argument("--out", type=Path, help=f"default: {MAIN_FOLDER} or {SECOND_FOLDER}")
     args = parser.parse_args()
-    models, folder = (
-        (heldout.MODELS, HELDOUT_FOLDER) if args.heldout else (main.MODELS, MAIN_FOLDER)
-    )
+    models, folder = (second.MODELS, SECOND_FOLDER) if args.second else (main.MODELS, MAIN_FOLDER)
     if unknown := [name for name in args.names if name not in models]:
         parser.error(f"unknown model {', '.join(unknown)}; choose from {', '.join(models)}")
     failed = []

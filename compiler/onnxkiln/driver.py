@@ -20,7 +20,7 @@ from onnxkiln_runtime.format.artifact import write_artifact
 from onnxkiln_runtime.format.manifest import Manifest, Port
 
 from . import compile_lock
-from .cache import prune_now_and_then
+from .cache.store import prune_now_and_then
 from .codegen.host.steps import Variants
 from .codegen.kernel import Kernel
 from .codegen.plan import Plan
@@ -30,7 +30,7 @@ from .codegen.target import Target, find_target
 from .frontend import Imported, import_model
 from .frontend.files import Model
 from .options import CompileOptions
-from .tuning.matching import Matches, match
+from .records.matching import Matches, match
 
 Observer = Callable[[str, Function], None]
 
@@ -66,7 +66,9 @@ def compile(
         variants: Variants = {}
         matches = None
         if chosen.records is not None:
-            variants, matches = match(chosen.records, imported.function, generator)
+            variants, matches = match(
+                chosen.records, imported.function, chosen, generator.architecture, generator.plan
+            )
         program = generator.write(imported, variants, path, report)
     prune_now_and_then()
     return Summary(

@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import onnxkiln_runtime
+from onnxkiln_runtime.api.log import Log
 from onnxkiln_runtime.api.options import RunOptions
 from onnxkiln_runtime.api.providers import (
     Choice,
@@ -116,8 +118,6 @@ class InferenceSession(onnxkiln_runtime.InferenceSession):
     ) -> tuple[Artifact, Choice]:
         if is_artifact(self._source):
             return super()._open(providers, provider_options)
-        from .cache import compiled
-
         choice = self._choose(providers, provider_options)
         options = self._compile_options() | {"target": choice.target}
         return compiled(self._source, options, self._log), choice
@@ -132,6 +132,21 @@ class InferenceSession(onnxkiln_runtime.InferenceSession):
             cause = lack_of(asked) or "it is not the provider's"
             raise InvalidArgument(f"Target {asked!r} is not available: {cause}")
         return choice
+
+
+def compiled(model: Source, options: Mapping[str, Any], log: Log) -> Artifact:
+    """The model's artifact, through the cache. Only a miss imports the compiler."""
+    from .cache.store import cached_artifact
+
+    def write(path: Path) -> None:
+        from . import compile_lock
+
+        with compile_lock.held():
+            from .driver import compile
+
+            compile(model, path, **options)
+
+    return cached_artifact(model, options, write, log)
 
 
 def is_artifact(source: Source) -> bool:

@@ -7,7 +7,7 @@ import onnxkiln
 from onnxkiln.codegen.kernel import Kernel
 from onnxkiln.driver import Generator, lower
 from onnxkiln.options import CompileOptions
-from onnxkiln.tuning.matching import kernel_nodes
+from onnxkiln.records.matching import kernel_nodes
 from onnxkiln_passes.fusion import share
 from tests.frontend.model_runs import assert_close, compiled, interpreted, normal, parse, reference
 

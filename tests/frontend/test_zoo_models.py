@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from benchmarks.rounding import compare_layers
-from benchmarks.zoo import HELDOUT_FOLDER, MAIN_FOLDER, heldout, main
-from onnxkiln.measure.difference import relative_error
+from benchmarks.zoo import MAIN_FOLDER, SECOND_FOLDER, main, second
+from onnxkiln.tools.measure.difference import relative_error
 
 from .model_runs import compiled, reference
 
@@ -22,7 +22,7 @@ TOLERANCES = {
 
 
 def built(name):
-    folder = (MAIN_FOLDER if name in main.MODELS else HELDOUT_FOLDER) / name
+    folder = (MAIN_FOLDER if name in main.MODELS else SECOND_FOLDER) / name
     assert folder.exists(), "build the zoos first, as benchmarks/README.md describes"
     return folder
 
@@ -53,7 +53,7 @@ def assert_finite_where_expected(ours, theirs, label):
             assert np.isfinite(actual[checked]).all(), label
 
 
-@pytest.mark.parametrize("name", [*main.MODELS, *heldout.MODELS])
+@pytest.mark.parametrize("name", [*main.MODELS, *second.MODELS])
 def test_varied_inputs_give_finite_outputs_wherever_onnx_runtime_does(name):
     folder, rng = built(name), np.random.default_rng(0)
     ours, theirs = compiled(folder / "model.onnx"), reference(folder / "model.onnx")
@@ -88,7 +88,7 @@ def test_a_quantised_model_differs_by_rounding_alone(name):
     assert layers and [layer for layer in layers if not layer.is_rounding] == []
 
 
-@pytest.mark.parametrize("name", [n for n in (*main.MODELS, *heldout.MODELS) if n not in QUANTISED])
+@pytest.mark.parametrize("name", [n for n in (*main.MODELS, *second.MODELS) if n not in QUANTISED])
 def test_every_case_matches(name):
     folder = built(name)
     ours, theirs = compiled(folder / "model.onnx"), reference(folder / "model.onnx")

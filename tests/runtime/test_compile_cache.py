@@ -14,9 +14,10 @@ import stand_in
 from small_models import WEIGHTS, check_dense, dense, dense_input
 
 import onnxkiln
-from onnxkiln import cache_key, compiler_digest, driver
-from onnxkiln.cache import prune
-from onnxkiln.cache_directory import cache_directory
+from onnxkiln import driver
+from onnxkiln.cache import compiler_digest, key
+from onnxkiln.cache.directory import cache_directory
+from onnxkiln.cache.store import prune
 from onnxkiln_runtime import errors
 
 X = dense_input()
@@ -113,9 +114,9 @@ def test_the_key_covers_options_cpu_and_version(dense_path, compiles, monkeypatc
     run(dense_path, stand_in.options(intra_op_num_threads=1, logid="no matter"))
     assert len(compiles) == 1
     run(dense_path, stand_in.options(graph_optimization_level=1))
-    monkeypatch.setattr(cache_key.cpu, "model_name", lambda: "another")
+    monkeypatch.setattr(key.cpu, "model_name", lambda: "another")
     run(dense_path)
-    monkeypatch.setattr(cache_key, "compiler_digest", lambda: "another")
+    monkeypatch.setattr(key, "compiler_digest", lambda: "another")
     run(dense_path)
     assert len(compiles) == 4
 

@@ -19,7 +19,7 @@ from small_models import check_dense, dense, dense_input, parse
 from stand_in import ALLOCATE, ARENA, WEIGHT, feed, open_session
 
 import onnxkiln
-from onnxkiln.cache_directory import cache_directory
+from onnxkiln.cache.directory import cache_directory
 from onnxkiln.codegen.native.link import SUPPORT, c_compiler, link
 from onnxkiln.export import SOURCES
 from onnxkiln_runtime import errors

@@ -10,10 +10,9 @@ from command_line import DIGITS, IMAGES, ROOT
 
 from benchmarks import budgets, chart, commands
 from benchmarks.operators.cases import CASES, SIZES
-from benchmarks.targets import TARGETS
-from benchmarks.zoo import heldout, main
+from benchmarks.zoo import main, second
 from benchmarks.zoo.cases import ensure
-from onnxkiln.measure.worker import open_onnxruntime
+from onnxkiln.tools.measure.worker import open_onnxruntime
 
 
 def digits(path):
@@ -26,10 +25,9 @@ def benchmark(*arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
-def test_every_model_is_documented_and_the_main_ones_have_targets():
-    assert TARGETS.keys() == main.MODELS.keys()
+def test_every_model_is_documented():
     readme = (ROOT / "benchmarks" / "README.md").read_text()
-    assert [name for name in main.MODELS | heldout.MODELS if f"`{name}`" not in readme] == []
+    assert [name for name in main.MODELS | second.MODELS if f"`{name}`" not in readme] == []
 
 
 def test_onnxruntime_takes_every_operator_case():
@@ -50,21 +48,21 @@ def test_a_model_that_ignores_its_input_never_enters_a_zoo(tmp_path):
 
 @pytest.mark.long
 def test_the_builder_makes_a_checked_folder(tmp_path):
-    assert benchmark("benchmarks.zoo", "--heldout", "xgboost", "--out", tmp_path).returncode == 0
+    assert benchmark("benchmarks.zoo", "--second", "xgboost", "--out", tmp_path).returncode == 0
     names = sorted(file.name for file in (tmp_path / "xgboost").iterdir())
     assert names == ["b1.npz", "b3000.npz", "model.onnx"]
 
 
 @pytest.mark.long
-def test_a_race_reports_ratios_and_failures_and_can_be_drawn(tmp_path):
+def test_a_comparison_reports_ratios_and_failures_and_can_be_drawn(tmp_path):
     good = ensure("digits<&>", digits, tmp_path).parent
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken" / "model.onnx").write_text("this is not a model")
     options = ("--seconds", "0.1", "--empty-cache", "--json")
-    done = benchmark("benchmarks.race", good, tmp_path / "broken", *options)
+    done = benchmark("benchmarks.compare", good, tmp_path / "broken", *options)
     assert done.returncode == 1 and "over 1 of 2 models" in done.stderr
-    race = json.loads(done.stdout)
-    model, broken = race["models"]
+    report = json.loads(done.stdout)
+    model, broken = report["models"]
     assert "not an ONNX model" in broken["failure"]
     ours, *peers = model["engines"].values()
     assert len(peers) == 2 and max(ours["error"].values()) < 1e-5
@@ -72,12 +70,12 @@ def test_a_race_reports_ratios_and_failures_and_can_be_drawn(tmp_path):
         best = min(peer["latency"][case]["median"] for peer in peers)
         assert ratio == best / ours["latency"][case]["median"]
     mean = geometric_mean(model["ratios"].values())
-    assert race["geometric_means"]["latency"] == pytest.approx(mean)
-    labels = list(ElementTree.fromstring(chart.draw(race)).itertext())
+    assert report["geometric_means"]["latency"] == pytest.approx(mean)
+    labels = list(ElementTree.fromstring(chart.draw(report)).itertext())
     assert "digits<&>" in labels and "broken (failed)" in labels
 
     written = (good / "model.kiln").stat().st_mtime_ns
-    done = benchmark("benchmarks.race", good, "--reuse", "--latency", "--seconds", "0")
+    done = benchmark("benchmarks.compare", good, "--reuse", "--latency", "--seconds", "0")
     assert done.returncode == 0 and "Cold start" not in done.stdout
     assert (good / "model.kiln").stat().st_mtime_ns == written
 

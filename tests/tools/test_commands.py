@@ -144,10 +144,10 @@ def test_seeded_sizes_change_until_the_model_takes_them(tmp_path):
     assert [tensor["shape"] for tensor in inputs] == [[1, 576], [1, 1, 3]]
 
 
-def test_bench_races_onnxruntime():
-    race = document("bench", DIGITS, "-i", IMAGES, "--against", "onnxruntime", "--seconds", "0")
-    ours, theirs = race["engines"]["onnxkiln"], race["engines"]["onnxruntime"]
-    assert race["inputs"] == {"images": [360, 1, 8, 8]} and ours["error"] < 1e-5
+def test_bench_compares_with_onnxruntime():
+    report = document("bench", DIGITS, "-i", IMAGES, "--against", "onnxruntime", "--seconds", "0")
+    ours, theirs = report["engines"]["onnxkiln"], report["engines"]["onnxruntime"]
+    assert report["inputs"] == {"images": [360, 1, 8, 8]} and ours["error"] < 1e-5
     assert theirs["ratio"] == theirs["latency"]["median"] / ours["latency"]["median"]
 
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from onnxkiln.measure.difference import relative_error
-from onnxkiln.measure.engine import Engine, EngineError
-from onnxkiln.measure.race import race
+from onnxkiln.tools.measure.compare import compare
+from onnxkiln.tools.measure.difference import relative_error
+from onnxkiln.tools.measure.engine import Engine, EngineError
 
 VECTORS = arrays(np.float64, 5, elements=st.floats(0.01, 100))
 
@@ -64,11 +64,11 @@ def test_an_engine_is_paused_between_calls_and_ends_with_its_block():
     assert not status.exists()
 
 
-def test_a_race_goes_on_without_an_engine_that_fails(tmp_path):
+def test_a_comparison_goes_on_without_an_engine_that_fails(tmp_path):
     images = np.load(IMAGES)["images"]
     cases = {"one": {"images": images[:1]}, "three": {"images": images[:3]}}
     models = {"onnxkiln": tmp_path / "missing.kiln", "onnxruntime": DIGITS}
-    results = race(models, cases, threads=1, seconds=0, reference=DIGITS)
+    results = compare(models, cases, threads=1, seconds=0, reference=DIGITS)
     assert "missing.kiln" in results["onnxkiln"].failure
     peer = results["onnxruntime"]
     assert peer.error == {"one": 0, "three": 0}

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxkiln.measure.peak import Peak
-from onnxkiln.profile.kernels import Kernel, Profile
-from onnxkiln.profile.layout import MOST_COLUMNS, place
-from onnxkiln.profile.page import render_page
+from onnxkiln.tools.measure.peak import Peak
+from onnxkiln.tools.profile.kernels import Kernel, Profile
+from onnxkiln.tools.profile.layout import MOST_COLUMNS, place
+from onnxkiln.tools.profile.page import render_page
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!-- $data &amp;'
 

@@ -10,7 +10,7 @@ from command_line import DIGITS, IMAGES, attempt, document, refuse, succeed
 
 from onnxkiln import driver
 from onnxkiln.options import CompileOptions
-from onnxkiln.verify import parts, reference
+from onnxkiln.tools.verify import parts, reference
 from onnxkiln_passes import manager
 from onnxkiln_passes.ir import ops
 from onnxkiln_passes.ir.graph import Node

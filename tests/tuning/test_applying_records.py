@@ -11,8 +11,8 @@ import onnxkiln
 from onnxkiln.codegen.objects import digest
 from onnxkiln.driver import Generator
 from onnxkiln.options import CompileOptions
-from onnxkiln.tuning.matching import Matches, kernel_nodes, variants
-from onnxkiln.tuning.records import Choice, Hardware, append_records
+from onnxkiln.records.file import Choice, Hardware, append_records
+from onnxkiln.records.matching import Matches, kernel_nodes, variants
 from onnxkiln.tuning.space import Space
 from onnxkiln_runtime.system import cpu
 

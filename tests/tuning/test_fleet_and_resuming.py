@@ -14,7 +14,7 @@ from tuning import dense
 import onnxkiln
 from onnxkiln.codegen import rpc
 from onnxkiln.codegen.rpc import Address, count_workers
-from onnxkiln.tuning.records import read_records
+from onnxkiln.records.file import read_records
 
 
 @pytest.fixture

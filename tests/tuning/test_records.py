@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from onnxkiln import OnnxKilnError
-from onnxkiln.tuning.records import Choice, Hardware, Trial, append_records, read_records
+from onnxkiln.records.file import Choice, Hardware, Trial, append_records, read_records
 
 STORED = Path(__file__).with_name("stored") / "version_1.jsonl"
 HARDWARE = Hardware("cpu", "x86-64-v3", "Some CPU", 4)

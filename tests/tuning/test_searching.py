@@ -12,13 +12,13 @@ import pytest
 from onnxkiln import OnnxKilnError
 from onnxkiln.codegen.plan import Plan
 from onnxkiln.codegen.target import find_target
+from onnxkiln.records.file import Hardware, Trial
 from onnxkiln.tuning.building import Built
 from onnxkiln.tuning.confirming import Referee
 from onnxkiln.tuning.features import features
 from onnxkiln.tuning.probes import Call
 from onnxkiln.tuning.processes import OutOfTime, run_forked
 from onnxkiln.tuning.ranking import Ranker
-from onnxkiln.tuning.records import Hardware, Trial
 from onnxkiln.tuning.search import Search
 from onnxkiln.tuning.space import Space
 from onnxkiln.tuning.tasks import Case, Profile, Task
@@ -161,13 +161,13 @@ def test_only_what_makes_the_whole_model_faster_is_kept(tmp_path, inside, elsewh
         (tmp_path / "m").touch()
         return Built(tmp_path / "m", [[int(node[-1])] for node in nodes], 0)
 
-    def race(path):
+    def compare(path):
         before = np.ones((3, 2))
         after = before * [x if task.text in tuned else 1 for task, x in zip(tasks, inside)]
         runs = {"runs.0.0": before.sum(1), "runs.0.1": after.sum(1) + elsewhere}
         return {"steps.0.0": before, "steps.0.1": after, **runs}
 
-    referee = Referee(SimpleNamespace(model=build), race, 1, one_setting=False)
+    referee = Referee(SimpleNamespace(model=build), compare, 1, one_setting=False)
     assert [task.steps[0] for task, _ in referee.confirm(tasks, np.inf).winners] == kept
     assert referee.confirm(tasks, deadline=0) is None
 

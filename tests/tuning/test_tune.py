@@ -11,8 +11,8 @@ from tuning import dense
 import onnxkiln
 from onnxkiln.codegen import program
 from onnxkiln.codegen.host import steps
+from onnxkiln.records.file import read_records
 from onnxkiln.tuning import measuring
-from onnxkiln.tuning.records import read_records
 from onnxkiln_runtime.errors import InvalidArgument
 
 

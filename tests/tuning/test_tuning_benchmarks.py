@@ -28,7 +28,7 @@ def python(*arguments):
 def test_gain_and_search(tmp_path):
     (tmp_path / "model.onnx").write_bytes(dense.MODEL)
     np.savez(tmp_path / "case.npz", **dense.feeds(9))
-    gain = python("-m", "benchmarks.tuning.gain", tmp_path, "--trials", 1, "--race-seconds", 0)
+    gain = python("-m", "benchmarks.tuning.gain", tmp_path, "--trials", 1, "--compare-seconds", 0)
     assert "Geometric mean" in gain
     search = python("-m", "benchmarks.tuning.search", tmp_path / "r", tmp_path, "--points", 2)
     assert "of random search's trials" in search

@@ -27,7 +27,7 @@ def bench(
     output: Output,
     against: Annotated[
         list[Peer] | None,
-        Option(metavar="ENGINE", help="Race onnxruntime or openvino too. Repeatable."),
+        Option(metavar="ENGINE", help="Measure onnxruntime or openvino too. Repeatable."),
     ] = None,
     onnx: Annotated[
         Path | None,
@@ -43,7 +43,7 @@ def bench(
     from importlib.util import find_spec
     from tempfile import TemporaryDirectory
 
-    from onnxkiln.measure.race import OURS, race
+    from onnxkiln.tools.measure.compare import OURS, compare
 
     peers = [peer.value for peer in against or ()]
     compiled = is_artifact(model)
@@ -54,7 +54,7 @@ def bench(
         raise NoSuchFile(f"{peers[0]} needs the ONNX model, and {source} is missing: use --onnx")
     for peer in peers:
         if not find_spec(peer):
-            # OpenVINO's one other dependency is its telemetry, which the race refuses.
+            # OpenVINO's one other dependency is its telemetry, which the benchmark refuses.
             alone = "--no-deps " * (peer == Peer.OPENVINO)
             raise Fail(f"--against {peer} needs that package: pip install {alone}{peer}")
     threads = running.thread_count()
@@ -64,7 +64,7 @@ def bench(
             ports = session.manifest.inputs
             feeds = with_feeds(ports, flags, running, partial(session.run, None))[0]
         with output.progress("Measuring"):
-            results = race(
+            results = compare(
                 {OURS: artifact, **dict.fromkeys(peers, source)},
                 {CASE: feeds},
                 threads=threads,

@@ -18,8 +18,8 @@ from onnxkiln.cli.output import (
     size,
     table,
 )
-from onnxkiln.inspect.artifact import describe_artifact
-from onnxkiln.session import is_artifact
+from onnxkiln.session import compiled, is_artifact
+from onnxkiln.tools.inspect.artifact import describe_artifact
 from onnxkiln_runtime.api.log import Log
 from onnxkiln_runtime.errors import InvalidArgument, OnnxKilnError, Unsupported
 from onnxkiln_runtime.format.artifact import Artifact
@@ -62,7 +62,7 @@ def inspect(
         raise InvalidArgument(f"--check verifies an artifact's checksums, and {model} has none")
     if no_compile and (keywords or kernels or asked):
         raise InvalidArgument("--no-compile goes with no option of compiling, kernels or running")
-    from onnxkiln.inspect.model import describe_model
+    from onnxkiln.tools.inspect.model import describe_model
 
     facts = describe_model(model)
     try:
@@ -70,8 +70,6 @@ def inspect(
             raise Unsupported(f"{model} has operators that onnxkiln does not support")
         if no_compile:
             return
-        from onnxkiln.cache import compiled
-
         with output.progress("Compiling"):
             artifact = compiled(model, {"target": "cpu"} | keywords, Log.default())
         facts |= describe_artifact(artifact)
@@ -88,7 +86,7 @@ def inspect(
 def _add_working_memory(
     facts: dict[str, Any], artifact: Artifact, flags: CompileFlags, running: RunFlags
 ) -> None:
-    from onnxkiln.inspect.memory import working_bytes
+    from onnxkiln.tools.inspect.memory import working_bytes
 
     measure = partial(working_bytes, artifact, running.thread_count())
     feeds, working = with_feeds(artifact.manifest.inputs, flags, running, measure)

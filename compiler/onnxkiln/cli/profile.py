@@ -11,7 +11,7 @@ from onnxkiln.cli.output import Output, abridged, counted, duration, schedule_ki
 from onnxkiln_runtime.system.atomic_file import atomic_file
 
 if TYPE_CHECKING:
-    from onnxkiln.profile.kernels import Kernel, Profile
+    from onnxkiln.tools.profile.kernels import Kernel, Profile
 
 
 def profile(
@@ -32,9 +32,9 @@ def profile(
     seconds: Seconds = 1,
 ) -> None:
     """Show where the time goes, kernel by kernel."""
-    from onnxkiln.measure.peak import measure_peak
-    from onnxkiln.profile.kernels import take_profile
-    from onnxkiln.profile.page import render_page
+    from onnxkiln.tools.measure.peak import measure_peak
+    from onnxkiln.tools.profile.kernels import take_profile
+    from onnxkiln.tools.profile.page import render_page
     from onnxkiln_runtime.api.profiling import chrome_trace
 
     refuse_overwriting(model, running, html, trace)

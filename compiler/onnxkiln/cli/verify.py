@@ -10,7 +10,7 @@ from onnxkiln.cli.output import Output, counted, table
 from onnxkiln_runtime.errors import InvalidArgument
 
 if TYPE_CHECKING:
-    from onnxkiln.verify.verifier import Divergence
+    from onnxkiln.tools.verify.verifier import Divergence
 
 
 def verify(
@@ -47,8 +47,8 @@ def verify(
         TemporaryDirectory(prefix="onnxkiln-") as scratch,
         output.progress("Compiling") as progress,
     ):
-        from onnxkiln.verify.reference import reference_name
-        from onnxkiln.verify.verifier import Verifier
+        from onnxkiln.tools.verify.reference import reference_name
+        from onnxkiln.tools.verify.verifier import Verifier
 
         verifier = Verifier(model, flags.keywords(), running.threads or 0, tolerance, Path(scratch))
         feeds, errors = with_feeds(

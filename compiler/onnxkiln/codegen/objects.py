@@ -11,9 +11,9 @@ import tvm
 import tvm_ffi
 
 from onnxkiln import compile_lock
-from onnxkiln.cache_directory import cache_directory
-from onnxkiln.cache_files import read_cached, write_cached
-from onnxkiln.compiler_digest import compiler_digest
+from onnxkiln.cache.compiler_digest import compiler_digest
+from onnxkiln.cache.directory import cache_directory
+from onnxkiln.cache.files import read_cached, write_cached
 from onnxkiln_passes.ir.graph import Function
 from onnxkiln_passes.ir.text import print_function
 from onnxkiln_runtime.execution.native import memory_file

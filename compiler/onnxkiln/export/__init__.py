@@ -21,7 +21,7 @@ from onnxkiln_runtime.system import cpu
 from onnxkiln_runtime.system.atomic_file import atomic_file
 
 from ..codegen.native.link import SUPPORT, build_library
-from ..feeds.generate import guess_sizes, shape_of
+from ..tools.feeds.generate import guess_sizes, shape_of
 
 SOURCES = Path(__file__).with_name("sources")
 

@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln.driver import Generator
-from onnxkiln.feeds.files import read_feeds
-from onnxkiln.feeds.fitting import fit_feeds
 from onnxkiln.frontend.files import Model
 from onnxkiln.options import CompileOptions
+from onnxkiln.records.file import Hardware, device_name
+from onnxkiln.records.matching import kernel_nodes
+from onnxkiln.tools.feeds.files import read_feeds
+from onnxkiln.tools.feeds.fitting import fit_feeds
 
 from . import jobs
 from .building import Builder
 from .clock import Clock
 from .jobs import Feeds, Job, Reply
 from .machines import Fleet, Machines
-from .matching import kernel_nodes
 from .measuring import Bench
 from .processes import only
-from .records import Hardware
 from .tasks import Profile, add_cases, find_tasks
 
 Inputs = Feeds | str | os.PathLike[str]
@@ -78,13 +78,13 @@ class Baseline:
         hardware = Hardware(options.target, generator.architecture, facts["name"], self._threads)
         self.bench = Bench(builder, machines, hardware, sum(p.seconds for p in self.profiles))
 
-    def race(self, *rivals: Path, seconds: Sequence[float]) -> Reply:
+    def compare(self, *rivals: Path, seconds: Sequence[float]) -> Reply:
         """`seconds` has a time for each set of inputs."""
-        return self._run_model(jobs.race, self._untuned.path, *rivals, seconds=seconds)
+        return self._run_model(jobs.compare, self._untuned.path, *rivals, seconds=seconds)
 
     def _profile(self, *cases: Feeds) -> list[Profile]:
         self._cases = cases
-        reply = self.race(seconds=[_PROFILE_SECONDS] * len(cases))
+        reply = self.compare(seconds=[_PROFILE_SECONDS] * len(cases))
         return [Profile(reply, number) for number in range(len(cases))]
 
     def _run_model(self, function: Callable[..., Reply], *artifacts: Path, **more: Any) -> Reply:
@@ -97,7 +97,7 @@ class Baseline:
 
 def _implied_options(options: CompileOptions, worker: Mapping[str, str]) -> dict[str, str]:
     """Those that build for a worker whose hardware is not this machine's."""
-    if worker["name"] == jobs.device_name(options.target):
+    if worker["name"] == device_name(options.target):
         return {}
     unset = (name for name in ("cpu", "gpu_arch") if getattr(options, name) is None)
     return {name: worker[name] for name in unset if worker[name]}

@@ -13,13 +13,13 @@ from onnxkiln.codegen.host.steps import Variant, Variants
 from onnxkiln.codegen.kernel import Kernel
 from onnxkiln.driver import Generator
 from onnxkiln.frontend import Imported
+from onnxkiln.records.file import Setting
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_runtime.errors import OnnxKilnError
 from onnxkiln_runtime.system import cpu
 
 from .probes import probe, tap
 from .processes import only, run_forked
-from .records import Setting
 
 _PROBE_SECONDS = 120
 

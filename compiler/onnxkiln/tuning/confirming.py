@@ -1,4 +1,4 @@
-"""Races the tuned model against the untuned one, and keeps the winners that hold up inside it."""
+"""Times the tuned model against the untuned one, and keeps the winners that hold up inside it."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from onnxkiln.records.file import Setting
+from onnxkiln.records.matching import variants
+
 from .building import Builder
 from .jobs import Reply
-from .matching import variants
 from .measuring import Change
 from .processes import OutOfTime
-from .records import Setting
 from .tasks import WORTHWHILE, Case, Task
 
 Winners = Mapping[tuple[Task, Case], Setting]
@@ -29,10 +30,15 @@ class Outcome:
 
 class Referee:
     def __init__(
-        self, builder: Builder, race: Callable[[Path], Reply], runs: int, one_setting: bool
+        self, builder: Builder, compare: Callable[[Path], Reply], runs: int, one_setting: bool
     ) -> None:
-        """`race` times an artifact against the untuned one. A GPU has `one_setting` a kernel."""
-        self.builder, self.race, self.runs, self.one_setting = builder, race, runs, one_setting
+        """`compare` times an artifact against the untuned one. A GPU has `one_setting` a kernel."""
+        self.builder, self.compare, self.runs, self.one_setting = (
+            builder,
+            compare,
+            runs,
+            one_setting,
+        )
 
     def confirm(self, tasks: Sequence[Task], deadline: float) -> Outcome | None:
         """None if there was no time to decide."""
@@ -84,7 +90,7 @@ class Referee:
         }
         nodes = [node for task in tasks for node in task.nodes]
         built = self.builder.model(settings, nodes, deadline)
-        reply, steps_of = self.race(built.path), dict(zip(nodes, built.steps))
+        reply, steps_of = self.compare(built.path), dict(zip(nodes, built.steps))
         built.path.unlink()
         cases = {}
         for task, case in winners:

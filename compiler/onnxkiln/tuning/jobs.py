@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 import onnxkiln_runtime
-from onnxkiln.measure.difference import relative_error
+from onnxkiln.records.file import device_name
+from onnxkiln.tools.measure.difference import relative_error
 from onnxkiln_runtime import InferenceSession, SessionOptions
 from onnxkiln_runtime.api import providers
 from onnxkiln_runtime.api.custom_ops import CustomOp, numpy_op
@@ -36,10 +37,6 @@ class Job(NamedTuple):
     artifacts: Sequence[Path]
     arguments: Mapping[str, Any]
     limit: float  # In seconds.
-
-
-def device_name(target: str) -> str | None:
-    return next((device.metadata["name"] for device in providers.hardware(target)), None)
 
 
 def describe(*, target: str, remote: bool) -> Reply:
@@ -79,7 +76,7 @@ def capture(model: Path, *, cases: Sequence[Feeds], threads: int) -> Reply:
     return reply
 
 
-def race(*models: Path, cases: Sequence[Feeds], threads: int, seconds: Sequence[float]) -> Reply:
+def compare(*models: Path, cases: Sequence[Feeds], threads: int, seconds: Sequence[float]) -> Reply:
     """Whole runs and their steps, by "case.model"; "calls" lists a run's (step, flops, bytes)."""
     sessions = [_open(model, threads) for model in models]
     reply: Reply = {}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxkiln.records.file import Hardware, Trial
 from onnxkiln_passes.ir.dtypes import Array
 from onnxkiln_runtime.errors import Fail, OnnxKilnError
 
@@ -16,7 +17,6 @@ from .features import Features, features
 from .jobs import Job, Reply
 from .machines import Machines
 from .processes import OutOfTime
-from .records import Hardware, Trial
 from .space import Point
 from .tasks import Case, Task
 

@@ -8,10 +8,10 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from onnxkiln.records.file import Trial
 from onnxkiln_passes.ir.dtypes import Array
 
 from .features import KNOBS_CHANGED, Features, moves
-from .records import Trial
 
 _FEWEST_TRIALS, _MOST_TRIALS = 4, 3000
 _SLOWEST = 0.6  # How much slower than this a candidate is, matters to no choice.

@@ -14,9 +14,9 @@ from .jobs import FEWEST_TURNS
 from .search import Search
 
 _BUILDS_A_CORE, _JOBS_A_MACHINE = 3, 2  # In a batch, so that few wait for its slowest.
-_RACE_TURNS, _RUNS_A_TURN, _SHORTEST_RACE = 20, 6, 1.0
-# Of the time left after profiling, at most: for one race, and for all the confirming.
-_RACE_SHARE, _CONFIRMING_SHARE = 0.06, 0.4
+_COMPARISON_TURNS, _RUNS_A_TURN, _SHORTEST_COMPARISON = 20, 6, 1.0
+# Of the time left after profiling, at most: for one comparison, and for all the confirming.
+_COMPARISON_SHARE, _CONFIRMING_SHARE = 0.06, 0.4
 
 
 def search_and_confirm(
@@ -24,17 +24,17 @@ def search_and_confirm(
 ) -> Outcome | None:
     """None if there was no time to confirm anything."""
     left, turns = clock.left(), [_RUNS_A_TURN * profile.seconds for profile in baseline.profiles]
-    # A race is short if the model is, and a slow model gets what can be spared.
-    wanted = [max(_RACE_TURNS * turn, _SHORTEST_RACE) for turn in turns]
-    seconds = [each * min(_RACE_SHARE * left / sum(wanted), 1) for each in wanted]
-    racing = sum(max(each, FEWEST_TURNS * turn) + 2 * turn for each, turn in zip(seconds, turns))
-    one_round = 1.5 * baseline.rebuild_seconds + racing
+    # A comparison is short if the model is, and a slow model gets what can be spared.
+    wanted = [max(_COMPARISON_TURNS * turn, _SHORTEST_COMPARISON) for turn in turns]
+    seconds = [each * min(_COMPARISON_SHARE * left / sum(wanted), 1) for each in wanted]
+    comparing = sum(max(each, FEWEST_TURNS * turn) + 2 * turn for each, turn in zip(seconds, turns))
+    one_round = 1.5 * baseline.rebuild_seconds + comparing
     confirming = max(one_round, min(2 * one_round, _CONFIRMING_SHARE * left))
     _search(search, clock, clock.deadline - confirming, trials, len(turns))
 
     clock.report("Confirming the winners inside the model")
-    builder, race = baseline.bench.builder, partial(baseline.race, seconds=seconds)
-    referee = Referee(builder, race, len(turns), one_setting=builder.generator.gpu is not None)
+    builder, compare = baseline.bench.builder, partial(baseline.compare, seconds=seconds)
+    referee = Referee(builder, compare, len(turns), one_setting=builder.generator.gpu is not None)
     return referee.confirm(baseline.tasks, clock.deadline)
 
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
+from onnxkiln.records.file import Setting, Trial, append_records
+
 from .features import Features
 from .measuring import Bench, Candidate
 from .ranking import Ranker
-from .records import Setting, Trial, append_records
 from .space import Point
 from .tasks import Case, Task
 

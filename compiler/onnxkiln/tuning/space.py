@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxkiln.codegen.plan import Plan
+from onnxkiln.records.file import Setting
 from onnxkiln_runtime.errors import OnnxKilnError
-
-from .records import Setting
 
 _DRAWS = 40  # Without a new setting, after which a walk gives up.
 

@@ -14,13 +14,13 @@ import numpy as np
 from onnxkiln.codegen.kernel import Kernel
 from onnxkiln.codegen.objects import digest
 from onnxkiln.driver import Generator
+from onnxkiln.records.file import Setting, Trial
 from onnxkiln_passes.ir.dtypes import Array
 from onnxkiln_passes.ir.graph import Node
 
 from .building import Built
 from .jobs import Reply
 from .probes import Call, can_probe, tapped_call
-from .records import Setting, Trial
 from .space import Point, Space, key_of
 
 _SMALLEST_SHARE = 0.002

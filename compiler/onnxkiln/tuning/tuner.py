@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxkiln.cache import prune
+from onnxkiln.cache.store import prune
 from onnxkiln.codegen.program import Progress
 from onnxkiln.driver import compiling
 from onnxkiln.frontend.files import Model
 from onnxkiln.options import CompileOptions
+from onnxkiln.records.file import Choice, Hardware, Setting, append_records, read_records
 from onnxkiln_runtime.errors import InvalidArgument, Unsupported
 
 from .baseline import Baseline, Inputs
@@ -24,7 +25,6 @@ from .clock import Clock
 from .confirming import Outcome
 from .machines import Fleet, Machines, ThisMachine
 from .measuring import Change
-from .records import Choice, Hardware, Setting, append_records, read_records
 from .run import search_and_confirm
 from .search import Search
 from .tasks import Profile, Task

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxkiln.cache_directory import user_cache
+from onnxkiln.cache.directory import user_cache
 from onnxkiln_runtime.errors import Fail
 
 SUPPORT = Path(__file__).parent

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from onnxkiln_runtime.api import providers
 from onnxkiln_runtime.errors import Fail, InvalidArgument, NoSuchFile
 
 VERSION = 1
@@ -23,6 +24,10 @@ class Hardware:
     architecture: str  # What the code is built for, such as x86-64-v3 or sm_90.
     name: str  # Of the processor or the GPU.
     threads: int
+
+
+def device_name(target: str) -> str | None:
+    return next((device.metadata["name"] for device in providers.hardware(target)), None)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxkiln.frontend.source import SourceNode
-from onnxkiln.verify.search import Search
+from onnxkiln.tools.verify.search import Search
 from onnxkiln_runtime import OnnxKilnError
 
 # Gives each turn's inputs, and is sent its outputs.

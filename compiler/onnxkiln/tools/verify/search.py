@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from onnxkiln.frontend.source import SourceNode
-from onnxkiln.verify.parts import Whole
-from onnxkiln.verify.reference import Reference
+from onnxkiln.tools.verify.parts import Whole
+from onnxkiln.tools.verify.reference import Reference
 from onnxkiln_runtime import OnnxKilnError
 
 MOST_SINGLE_CUTS = 24

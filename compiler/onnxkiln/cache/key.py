@@ -15,8 +15,8 @@ from onnxkiln_runtime.errors import OnnxKilnError
 from onnxkiln_runtime.format.artifact import Source
 from onnxkiln_runtime.system import cpu, mapping
 
-from .cache_files import read_cached, write_cached
 from .compiler_digest import compiler_digest
+from .files import read_cached, write_cached
 
 
 def cache_key(model: Source, options: Mapping[str, Any], notes: Path) -> str | None:
@@ -54,7 +54,7 @@ def _file_digest(path: str | os.PathLike[str]) -> str:
 def _noted_locations(model: str | os.PathLike[str], note: Path) -> list[str]:
     if (noted := read_cached(note)) is not None:
         return list(json.loads(noted))
-    from . import compile_lock
+    from onnxkiln import compile_lock
 
     with compile_lock.held():
         try:
@@ -68,8 +68,8 @@ def _noted_locations(model: str | os.PathLike[str], note: Path) -> list[str]:
 def _external_locations(path: str | os.PathLike[str]) -> list[str]:
     import onnx
 
-    from .frontend.files import read_model
-    from .frontend.mapped import OWN_FILE
+    from onnxkiln.frontend.files import read_model
+    from onnxkiln.frontend.mapped import OWN_FILE
 
     def locations(message: Any) -> Iterator[str]:
         if isinstance(message, onnx.TensorProto):

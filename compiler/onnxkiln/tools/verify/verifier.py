@@ -9,14 +9,14 @@ from typing import Any
 from onnx import TensorProto
 
 from onnxkiln import driver
-from onnxkiln.feeds.files import write_npz
-from onnxkiln.measure.difference import relative_error
 from onnxkiln.options import CompileOptions
-from onnxkiln.verify.blame import guilty_stage
-from onnxkiln.verify.parts import Whole
-from onnxkiln.verify.reference import Reference
-from onnxkiln.verify.search import Comparison, Search
-from onnxkiln.verify.subgraphs import look_inside
+from onnxkiln.tools.feeds.files import write_npz
+from onnxkiln.tools.measure.difference import relative_error
+from onnxkiln.tools.verify.blame import guilty_stage
+from onnxkiln.tools.verify.parts import Whole
+from onnxkiln.tools.verify.reference import Reference
+from onnxkiln.tools.verify.search import Comparison, Search
+from onnxkiln.tools.verify.subgraphs import look_inside
 from onnxkiln_runtime import InferenceSession, SessionOptions
 from onnxkiln_runtime.errors import Fail
 

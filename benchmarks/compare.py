@@ -1,4 +1,4 @@
-"""Race onnxkiln against ONNX Runtime and OpenVINO on a zoo, and print Markdown tables.
+"""Compare onnxkiln with ONNX Runtime and OpenVINO on a zoo, and print Markdown tables.
 
 A ratio is the better peer's figure over ours, so higher is better.
 """
@@ -20,9 +20,8 @@ from statistics import geometric_mean
 import numpy as np
 
 from benchmarks.markdown import Table, figure
-from benchmarks.targets import TARGETS
-from benchmarks.zoo import HELDOUT_FOLDER, MAIN_FOLDER
-from onnxkiln.measure.race import OURS, PEERS, Result, race
+from benchmarks.zoo import MAIN_FOLDER, SECOND_FOLDER
+from onnxkiln.tools.measure.compare import OURS, PEERS, Result, compare
 from onnxkiln_runtime.system import cpu
 
 
@@ -72,14 +71,14 @@ def compile_times(model: Path, artifact: Path, args: argparse.Namespace) -> dict
         return {step: timed_compile(model, artifact, ONNXKILN_CACHE=cache) for step in steps}
 
 
-def enter(folder: Path, args: argparse.Namespace) -> Entry:
+def measure_model(folder: Path, args: argparse.Namespace) -> Entry:
     model, artifact = folder / "model.onnx", folder / "model.kiln"
     try:
         seconds = compile_times(model, artifact, args)
     except subprocess.CalledProcessError as error:
         return Entry(folder.name, failure=error.stderr.strip()[-400:] or str(error))
     files = sorted(folder.glob("*.npz"), key=lambda file: (file.stat().st_size, file.name))
-    results = race(
+    results = compare(
         {OURS: artifact, **dict.fromkeys(args.against, model)},
         {file.stem: dict(np.load(file)) for file in files},
         threads=args.threads,
@@ -100,9 +99,8 @@ def latency_rows(entry: Entry) -> Iterator[list[str]]:
     for case, ratio in entry.latency_ratios().items():
         latencies = [result.latency.get(case) for result in entry.engines.values()]
         times = [figure(latency.median if latency else None, 1e3) for latency in latencies]
-        target = figure(TARGETS.get(entry.name, {}).get(case))
         error = f"{entry.engines[OURS].error[case]:.0e}"
-        yield [f"{entry.name} {case}", *times, f"{ratio:.2f}", target, error]
+        yield [f"{entry.name} {case}", *times, f"{ratio:.2f}", error]
 
 
 def resource_table(
@@ -125,10 +123,10 @@ def resource_table(
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     add = parser.add_argument
     add("models", nargs="*", metavar="MODEL", help="names from either zoo, or model folders")
-    add("--heldout", action="store_true", help="race the whole held-out zoo, not the main one")
+    add("--second", action="store_true", help="run the whole second zoo, not the main one")
     add("--threads", type=int, default=cpu.usable_cores())
     add("--seconds", type=float, default=2.5, help="for each case, shared by the engines")
     add("--against", action="append", choices=PEERS, help="default: both")
@@ -138,7 +136,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", action="store_true", help="print JSON, and send the tables to standard error")
     args = parser.parse_args()
     args.against = args.against or PEERS
-    zoos = [HELDOUT_FOLDER, MAIN_FOLDER] if args.heldout else [MAIN_FOLDER, HELDOUT_FOLDER]
+    zoos = [SECOND_FOLDER, MAIN_FOLDER] if args.second else [MAIN_FOLDER, SECOND_FOLDER]
     names = args.models or sorted(path.parent.name for path in zoos[0].glob("[!.]*/model.onnx"))
     if not names:
         parser.error(f"{zoos[0]} is empty: build it as benchmarks/README.md describes")
@@ -161,11 +159,11 @@ def main() -> int:
         f"{cpu.model_name()}, {args.threads} threads;",
         ", ".join(f"{k} {v}" for k, v in versions.items()),
     )
-    table = Table("Model, case", *(f"{name} ms" for name in engines), "Ratio", "Target", "Error")
+    table = Table("Model, case", *(f"{name} ms" for name in engines), "Ratio", "Error")
     say(table.header)
     entries = []
     for folder in args.folders:
-        entries.append(entry := enter(folder, args))
+        entries.append(entry := measure_model(folder, args))
         say("\n".join(map(table.row, latency_rows(entry))))
     finished = [entry for entry in entries if not entry.failure]
     measures = ["latency"] if args.latency else ["latency", "cold_start", "peak_memory"]

@@ -6,9 +6,9 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,26 +17,29 @@ from onnxkiln_runtime.errors import Fail, InvalidArgument, InvalidArtifact, NoSu
 from onnxkiln_runtime.format.artifact import Artifact, Source
 from onnxkiln_runtime.system.atomic_file import PARTIAL_SUFFIX
 
-from .cache_directory import cache_directory
-from .cache_files import mark_used
-from .cache_key import cache_key
+from .directory import cache_directory
+from .files import mark_used
+from .key import cache_key
 
 DEFAULT_LIMIT_MB = 10_000
 LONGEST_COMPILE_SECONDS = 3600
 
 
-def compiled(model: Source, options: Mapping[str, Any], log: Log) -> Artifact:
-    """The artifact of `model`, compiled now if the cache lacks it or holds a damaged one."""
+def cached_artifact(
+    model: Source, options: Mapping[str, Any], write: Callable[[Path], None], log: Log
+) -> Artifact:
+    """The artifact of `model`. If the cache lacks it or holds a damaged one, `write` makes it."""
     name = "<bytes>" if isinstance(model, bytes) else os.fspath(model)
     folder = cache_directory() / "artifacts"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        key = cache_key(model, options, folder)
+        find_key = partial(cache_key, model, options, folder)
+        key = find_key()
         if not (artifact := _find(folder, key)):
             with _locked(folder / f"{key}.lock") if key else nullcontext():
                 if not (artifact := _find(folder, key)):
                     log.write(INFO, f"Compiling {name}")
-                    artifact = _compile(model, options, folder, key)
+                    artifact = _add(folder, key, write, find_key)
     except OSError as error:
         raise Fail(
             f"Cannot compile {name} into the cache: {error}. $ONNXKILN_CACHE sets its folder."
@@ -56,19 +59,15 @@ def _find(folder: Path, key: str | None) -> Artifact | None:
     return artifact
 
 
-def _compile(model: Source, options: Mapping[str, Any], folder: Path, key: str | None) -> Artifact:
-    from . import compile_lock
-
+def _add(
+    folder: Path, key: str | None, write: Callable[[Path], None], find_key: Callable[[], str | None]
+) -> Artifact:
     draft = folder / f"{os.urandom(16).hex()}{PARTIAL_SUFFIX}"
     try:
-        with compile_lock.held():
-            from .driver import compile
-
-            compile(model, draft, **options)
+        write(draft)
         prune()
         artifact = Artifact(draft)  # Once open, it is safe from another process's pruning.
-        # The model may have changed meanwhile.
-        if key and key == cache_key(model, options, folder):
+        if key and key == find_key():  # The model may have changed meanwhile.
             draft.replace(folder / f"{key}.kiln")
         return artifact
     finally:

@@ -1,7 +1,7 @@
-"""Models of other families, at odd sizes, that show whether the default schedules generalise."""
+"""The second zoo: small models of other families, at odd sizes."""
 
 from benchmarks.zoo.cases import Builder
-from benchmarks.zoo.heldout import audio, classifiers, dense_vision, seq2seq, tabular, text
+from benchmarks.zoo.second import audio, classifiers, dense_vision, seq2seq, tabular, text
 
 MODELS: dict[str, Builder] = {
     "densenet": classifiers.densenet,

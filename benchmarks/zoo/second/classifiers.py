@@ -5,8 +5,8 @@ from typing import Any
 
 from benchmarks.zoo.cases import Cases
 from benchmarks.zoo.exporting import BATCH, classifier, export, randomise, seeded_torch
-from benchmarks.zoo.heldout.layers import conv_bn, residual, wired
 from benchmarks.zoo.inputs import images
+from benchmarks.zoo.second.layers import conv_bn, residual, wired
 
 
 def export_any_size(path: Path, layers: list[Any], width: int, *, dynamo: bool) -> Cases:

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from string import Template
 
-from onnxkiln.profile.kernels import Profile
-from onnxkiln.profile.layout import place
+from onnxkiln.tools.profile.kernels import Profile
+from onnxkiln.tools.profile.layout import place
 
 
 def _read(suffix: str) -> str:

@@ -7,8 +7,8 @@ import numpy as np
 
 from benchmarks.zoo.cases import Cases
 from benchmarks.zoo.exporting import BATCH, export, randomise, seeded_torch
-from benchmarks.zoo.heldout.layers import conv_bn, residual, wired
 from benchmarks.zoo.inputs import images
+from benchmarks.zoo.second.layers import conv_bn, residual, wired
 
 ANY_IMAGE = {0: "batch", 2: "height", 3: "width"}
 

@@ -1,4 +1,4 @@
-"""Race engines on one model: each in its own process, in turns, with the others paused."""
+"""Compare engines on one model: each in its own process, in turns, with the others paused."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln.measure.difference import relative_error
-from onnxkiln.measure.engine import Engine, EngineError
+from onnxkiln.tools.measure.difference import relative_error
+from onnxkiln.tools.measure.engine import Engine, EngineError
 
 OURS = "onnxkiln"
 PEERS = ("onnxruntime", "openvino")
@@ -49,7 +49,7 @@ def interleave(engines: Sequence[Engine], seconds: float) -> dict[str, Latency]:
     }
 
 
-def race(
+def compare(
     models: Mapping[str, Path],
     cases: Mapping[str, dict[str, Any]],
     *,

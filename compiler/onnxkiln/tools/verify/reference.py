@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from onnxkiln.measure.worker import open_onnxruntime
+from onnxkiln.tools.measure.worker import open_onnxruntime
 from onnxkiln_runtime.errors import Fail
 
 

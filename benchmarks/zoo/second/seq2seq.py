@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.zoo.cases import Cases, Feeds
 from benchmarks.zoo.exporting import BATCH_SEQ, export, seeded_torch
-from benchmarks.zoo.heldout.text import VOCABULARY, random_tokens
+from benchmarks.zoo.second.text import VOCABULARY, random_tokens
 
 LAYERS, HEADS, HEAD_SIZE, WIDTH = 3, 6, 64, 384
 SLOTS = [

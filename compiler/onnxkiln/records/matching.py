@@ -5,23 +5,21 @@ from __future__ import annotations
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import TYPE_CHECKING
 
 from onnxkiln.codegen.host.steps import Variant, Variants
 from onnxkiln.codegen.kernel import Kernel
 from onnxkiln.codegen.objects import digest
 from onnxkiln.codegen.plan import Plan
+from onnxkiln.options import CompileOptions
 from onnxkiln_passes.ir.graph import Block, Function, Node
 from onnxkiln_passes.ir.kinds import is_kernel
 
-from .jobs import device_name
-from .records import Hardware, Setting, read_records
+from .file import Hardware, Setting, device_name, read_records
 
-if TYPE_CHECKING:
-    from onnxkiln.driver import Generator
+Planner = Callable[[Node, Setting], Plan | None]  # None for a kernel that the target leaves out.
 
 
 @dataclass(frozen=True)
@@ -59,19 +57,23 @@ def variants(by_size: Mapping[int, Setting]) -> list[Variant]:
 
 
 def match(
-    path: str | os.PathLike[str], function: Function, generator: Generator
+    path: str | os.PathLike[str],
+    function: Function,
+    options: CompileOptions,
+    architecture: str,
+    plan: Planner,
 ) -> tuple[Variants, Matches]:
-    records, options = read_records(path), generator.options
+    records = read_records(path)
     # Naming a CPU or a GPU architecture asks for code for some other machine.
     name = None if options.cpu or options.gpu_arch else device_name(options.target)
 
     def is_ours(hardware: Hardware) -> bool:
-        same = (hardware.target, hardware.architecture) == (options.target, generator.architecture)
+        same = (hardware.target, hardware.architecture) == (options.target, architecture)
         return same and name in (None, hardware.name)
 
     latest: dict[str, dict[int, Setting]] = defaultdict(dict)
     for choice in (c for c in records.choices if is_ours(c.hardware)):
-        if generator.gpu:  # It has one setting for all sizes.
+        if options.target != "cpu":  # A GPU has one setting for all sizes.
             latest[choice.kernel].clear()
         latest[choice.kernel][choice.size] = choice.knobs
     foreign = {(c.kernel, c.hardware, c.size) for c in records.choices if not is_ours(c.hardware)}
@@ -80,9 +82,7 @@ def match(
     for node in kernel_nodes(function.body):
         text = Kernel(node).text
         chosen = latest.pop(digest(text), {})
-        usable = {
-            n: knobs for n, knobs in chosen.items() if offers(generator.plan(node, knobs), knobs)
-        }
+        usable = {n: knobs for n, knobs in chosen.items() if offers(plan(node, knobs), knobs)}
         stale += len(chosen) - len(usable)
         if usable:
             found[text] = variants(usable)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self, cast
 
-from onnxkiln.measure import worker
+from onnxkiln.tools.measure import worker
 from onnxkiln_runtime.errors import OnnxKilnError
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onnxkiln.measure.worker import memory_status
+from onnxkiln.tools.measure.worker import memory_status
 from onnxkiln_runtime import RunOptions, SessionOptions
 from onnxkiln_runtime.errors import Fail, Unsupported
 from onnxkiln_runtime.execution.program import Program

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from onnxkiln.measure.peak import Peak
+from onnxkiln.tools.measure.peak import Peak
 from onnxkiln_runtime import InferenceSession
 from onnxkiln_runtime.api.profiling import StepTime
 

@@ -1,0 +1,1 @@
+"""What is kept between compiles: artifacts and kernels, under one digest of the compiler."""

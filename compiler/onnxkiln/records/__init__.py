@@ -1,0 +1,1 @@
+"""Tuning records: what the tuner writes, and what a compile takes from them."""
