@@ -12,8 +12,8 @@ from tools.command_line import refuse
 from tuning import dense
 
 import onnxkiln
-from onnxkiln.codegen import rpc
-from onnxkiln.codegen.rpc import Address, count_workers
+from onnxkiln.codegen.tir import rpc
+from onnxkiln.codegen.tir.rpc import Address, count_workers
 from onnxkiln.records.file import read_records
 
 

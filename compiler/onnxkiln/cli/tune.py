@@ -107,7 +107,7 @@ def tracker(
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 9190,
 ) -> None:
     """Start the tracker of a tuning fleet."""
-    from onnxkiln.codegen.rpc import Address, serve_tracker
+    from onnxkiln.codegen.tir.rpc import Address, serve_tracker
 
     serve_tracker(Address(host, port), lambda at: print(f"Tracker on {at}", flush=True))
 

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from onnxkiln.codegen import rpc
+from onnxkiln.codegen.tir import rpc
 from onnxkiln_runtime.errors import Fail, OnnxKilnError
 
 from .jobs import Job, Reply

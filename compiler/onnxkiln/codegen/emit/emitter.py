@@ -30,10 +30,12 @@ from onnxkiln_passes.ir.expr import (
 from onnxkiln_passes.ir.sizes import Counter, Extreme, Poly, Quotient, Size, Symbol
 from onnxkiln_passes.ir.term import Term, substitute, walk
 
-from .. import lowering, tir
+from .. import tir
 from ..target import Target
-from ..tir import Tir
+from ..tir import Tir, scalars
+from ..tir.builder import FunctionBuilder
 from . import reductions
+from .expansions import expand
 from .intrinsics import Patched, Raw
 from .lanes import SHUFFLED_STRIDES, Lane, Register, lane_of, lanes_in
 
@@ -44,7 +46,7 @@ _DEEPEST_BINDING = 8
 
 
 class Emitter:
-    def __init__(self, function: tir.FunctionBuilder, target: Target, record: Tir = None) -> None:
+    def __init__(self, function: FunctionBuilder, target: Target, record: Tir = None) -> None:
         """A kernel that fails says why in its `record`."""
         self.function, self.target, self.record = function, target, record
         # For each `Lookup.site`, what reports a bad index and the size of its axis.
@@ -185,11 +187,11 @@ class Emitter:
         buffer = Buffer(self._name(), dtype, shape, mutable=True)
         count = sizes.product(shape)
         assert isinstance(count, int)
-        self.arrays[buffer] = self.function.stack_array(lowering.memory_type(dtype), count)
+        self.arrays[buffer] = self.function.stack_array(scalars.memory_type(dtype), count)
         return buffer
 
     def attach(self, buffer: Buffer, address: Tir) -> None:
-        self.arrays[buffer] = self.function.array_at(address, lowering.memory_type(buffer.dtype))
+        self.arrays[buffer] = self.function.array_at(address, scalars.memory_type(buffer.dtype))
 
     def let(self, value: Expr) -> Expr:
         """`value` as it is now, whatever is stored later."""
@@ -230,7 +232,7 @@ class Emitter:
         if isinstance(term, Apply) and term not in steps:
             for operand in term.operands:
                 self._steps_to(operand, steps)
-            if term.dtype.is_float and (simpler := lowering.expand(term)) is not None:
+            if term.dtype.is_float and (simpler := expand(term)) is not None:
                 self._steps_to(simpler, steps)
             steps[term] = None
         return steps
@@ -334,7 +336,7 @@ class Emitter:
     def _lower(self, term: Term) -> Tir:
         match term:
             case Const():
-                return lowering.constant(term)
+                return scalars.constant(term)
             case Register(_, _, position):
                 whole = self.lower(term.whole)
                 if tir.lanes_of(whole) == 1 or sizes.as_symbol(position):
@@ -371,10 +373,10 @@ class Emitter:
                 self._fail_if(self.lower(zero), DIVISION_BY_ZERO)
         for operand in term.operands:
             self.lower(operand)
-        if (simpler := lowering.expand(term)) is not None:
+        if (simpler := expand(term)) is not None:
             return self.lower(simpler)
         operands = self._together(*term.operands)
-        return lowering.lower(term, operands, tir.lanes_of(operands[0]), self.target)
+        return scalars.lower(term, operands, tir.lanes_of(operands[0]), self.target)
 
     def _polynomial(self, size: Poly) -> Tir:
         *varying, (last, offset) = size.terms

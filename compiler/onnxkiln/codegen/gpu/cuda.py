@@ -17,8 +17,8 @@ from onnxkiln_passes.ir.expr import Buffer
 from onnxkiln_runtime.api.providers import hardware
 from onnxkiln_runtime.errors import Fail, Unsupported
 
-from .. import lowering
 from ..tir import Tir
+from ..tir.scalars import memory_type
 from .emitter import DeviceEmitter
 from .plan import GpuPlan, Grid
 from .scalars import Scalars, cast, small
@@ -50,7 +50,7 @@ class CudaEmitter(DeviceEmitter):
 
     def _global(self, buffer: Buffer) -> Tir:
         if buffer not in self._globals:
-            scalar = lowering.memory_type(buffer.dtype)
+            scalar = memory_type(buffer.dtype)
             data = _pointer(buffer.name, scalar)
             array = tirx.decl_buffer((small(2**31 - 1),), scalar, "array", data=data, layout=None)
             self._globals[buffer] = data, array
@@ -61,7 +61,7 @@ class CudaEmitter(DeviceEmitter):
         return cast(register, tirx.BufferLoad(self._global(buffer), [position]))
 
     def write(self, buffer: Buffer, position: Tir, value: Tir) -> None:
-        stored = cast(lowering.memory_type(buffer.dtype), value)
+        stored = cast(memory_type(buffer.dtype), value)
         self.function.emit(tirx.BufferStore(self._global(buffer), stored, [position]))
 
     def source(self, grid: Grid) -> str:

@@ -32,6 +32,7 @@ from ..emit.emitter import Emitter
 from ..emit.intrinsics import Raw, accumulated
 from ..emit.lanes import coalesce
 from ..tir import Tir
+from ..tir.builder import FunctionBuilder
 from .plan import GpuPlan, Grid, Unfit
 from .scalars import Scalars, call, cast, small
 
@@ -46,7 +47,7 @@ class DeviceEmitter(Emitter):
     shared_bytes: int
 
     def __init__(self, plan: GpuPlan, name: str) -> None:
-        super().__init__(tir.FunctionBuilder(name, 0), plan.target)
+        super().__init__(FunctionBuilder(name, 0), plan.target)
         self.buffers: list[Buffer] = []  # The function's parameters, in order of first use.
         self.sizes: dict[tuple[Size, str], Tir] = {}
         self.written: set[Buffer] = set()

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tvm import tirx
-
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.evaluate import static
 from onnxkiln_passes.ir.expr import Buffer
@@ -78,10 +76,10 @@ class GpuHost(Host):
         values = [tir.integer(int(word)) if isinstance(word, int) else word for word in words]
         used, added = h[_QUEUED], tir.integer(8 * len(words))
         h[_QUEUE] = h.code.allocate(
-            "kiln_reserve", h.context, h[_QUEUE], used, tirx.Add(used, added)
+            "kiln_reserve", h.context, h[_QUEUE], used, tir.add(used, added)
         )
-        h.copy(tirx.Add(h[_QUEUE], used), h.record(values, len(values))[1], added)
-        h[_QUEUED] = tirx.Add(used, added)
+        h.copy(tir.add(h[_QUEUE], used), h.record(values, len(values))[1], added)
+        h[_QUEUED] = tir.add(used, added)
 
     def _make_room(self, h: HostFunction, x: Value) -> None:
         self._enqueue(h, [Command.ALLOCATE, self.placement.resident[x], h.byte_size(x)])

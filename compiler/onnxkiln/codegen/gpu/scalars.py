@@ -15,10 +15,12 @@ from tvm import tirx
 from onnxkiln_passes.ir.dtypes import BOOL, F16, F32, I64, U32, DType
 from onnxkiln_passes.ir.expr import Apply, Const, Expr, apply, const
 
-from .. import lowering, tir
+from .. import tir
 from ..emit import approximations
+from ..emit.expansions import expand
 from ..emit.intrinsics import Raw, raw
 from ..tir import Tir
+from ..tir.scalars import operator
 from .plan import Unfit
 
 _OPERATORS = ("add", "sub", "mul", "div", "select")
@@ -91,9 +93,9 @@ class Scalars:
             return self._shift(name, x, y)
         if name in ("div", "rem") and y.dtype.is_integer:  # The emitter reports a zero.
             safe = Apply(name, term.dtype, (x, apply("select", apply("equal", y, 0), 1, y)))
-            return lowering.expand(safe) or raw(name, *safe.operands)
+            return expand(safe) or raw(name, *safe.operands)
         exact = name in ("neg", "abs", "max", "min", "xor", "equal") and not y.dtype.is_float
-        return lowering.expand(term) if exact or name in ("cast", "normal_cdf") else None
+        return expand(term) if exact or name in ("cast", "normal_cdf") else None
 
     def _shift(self, name: str, x: Expr, y: Expr) -> Expr:
         if self.is_checked(x.dtype) and name == "shift_left":
@@ -118,8 +120,8 @@ class Scalars:
             return call(result, f"checked_{name}", *operands)
         if source.is_integer and name in ("add", "sub", "mul", "shift_left", "not"):
             bits = [self.to_bits(x, source) for x in operands]  # Only unsigned overflow is defined.
-            return self.from_bits(lowering.operator(name, source)(*bits), source)
-        return lowering.operator(name, source)(*operands)
+            return self.from_bits(operator(name, source)(*bits), source)
+        return operator(name, source)(*operands)
 
     def _cast(self, value: Tir, source: DType, to: DType) -> Tir:
         register = self.register(to)

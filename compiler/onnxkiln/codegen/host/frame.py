@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from tvm import tirx
-
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.expr import Buffer, Expr
 from onnxkiln_passes.ir.graph import Value
@@ -21,6 +19,7 @@ from .. import tir
 from ..emit.emitter import Emitter
 from ..target import Target
 from ..tir import Tir
+from ..tir.builder import FunctionBuilder
 from .launcher import HEADER, checked_bytes
 
 _LONGEST_INLINED = 24  # In terms.
@@ -40,24 +39,24 @@ class Frame:
     formulas: dict[Term, HostFunction] = field(default_factory=dict)
 
     def open(self, name: str) -> HostFunction:
-        code = tir.FunctionBuilder(name, 2)
+        code = FunctionBuilder(name, 2)
         return HostFunction(code, code.parameters[1], self)
 
 
 class HostFunction:
     """Code with the parameters `(context, frame)`."""
 
-    def __init__(self, code: tir.FunctionBuilder, address: Tir, frame: Frame) -> None:
+    def __init__(self, code: FunctionBuilder, address: Tir, frame: Frame) -> None:
         self.code, self.frame, self.frame_address = code, frame, address
         self.context = code.parameters[0]
         self.emitter = Emitter(code, frame.target)
         self._words = code.array_at(address, "int64")
 
     def __getitem__(self, key: Hashable) -> Tir:
-        return self.code.bind(tirx.BufferLoad(self._words, [tir.integer(self.frame.slots[key])]))
+        return self.code.bind(tir.load(self._words, self.frame.slots[key]))
 
     def __setitem__(self, key: Hashable, value: Tir) -> None:
-        self.code.emit(tirx.BufferStore(self._words, value, [tir.integer(self.frame.slots[key])]))
+        self.code.store(self._words, self.frame.slots[key], value)
 
     def value(self, term: Size | Expr) -> Tir:
         """With its symbols as they are now."""
@@ -79,7 +78,7 @@ class HostFunction:
             return self.emitter.lower(term)
 
     def holds(self, condition: Size) -> Tir:
-        return tirx.NE(self.value(condition), tir.integer(0))
+        return tir.not_equal(self.value(condition), tir.integer(0))
 
     def byte_size(self, x: Value) -> Tir:
         return self.value(checked_bytes(Buffer("", x.dtype, x.shape)))
@@ -96,8 +95,8 @@ class HostFunction:
         """A stack array that starts with `values`, after its header; its address."""
         array = self.code.stack_array("int64", HEADER + length)
         for position, value in enumerate(values, HEADER):
-            self.code.emit(tirx.BufferStore(array, value, [tir.integer(position)]))
-        return array, tirx.Cast("int64", tir.address_of(array, tir.integer(HEADER)))
+            self.code.store(array, position, value)
+        return array, tir.address_of(array, HEADER)
 
     def copy(self, destination: Tir, source: Tir, nbytes: Tir) -> None:
         self.code.call("memcpy", destination, source, nbytes)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tvm import tirx
-
 from onnxkiln_passes.ir import control, sizes
 from onnxkiln_passes.ir.dtypes import I64
 from onnxkiln_passes.ir.expr import Buffer
@@ -13,8 +11,10 @@ from onnxkiln_passes.ir.graph import Block, Function, Node, Value
 from onnxkiln_passes.ir.kinds import VIEWS
 from onnxkiln_passes.planning.memory import Fork, MemoryPlan
 
-from .. import lowering, tir
+from .. import tir
 from ..tir import Tir
+from ..tir.builder import FunctionBuilder
+from ..tir.scalars import memory_type
 from .frame import Frame, HostFunction, Slots
 from .launcher import HEADER
 from .steps import Launch, Steps, call_size
@@ -44,7 +44,7 @@ class Host:
         outputs = [("output", i, k) for i, x in enumerate(body.results) for k in range(x.rank + 1)]
         frame_length = len(self.frame.slots) + len(inputs) + 1
 
-        code = tir.FunctionBuilder("kiln_main", 3)
+        code = FunctionBuilder("kiln_main", 3)
         context, address, weights = code.parameters
         frame = code.allocate("kiln_alloc", context, tir.integer(8 * frame_length))
         main = HostFunction(code, frame, self.frame)
@@ -52,10 +52,10 @@ class Host:
         main[_WEIGHTS] = weights
         for position, key in enumerate(inputs):
             if key is not None:
-                main[key] = tirx.BufferLoad(arguments, [tir.integer(position)])
+                main[key] = tir.load(arguments, position)
         self._close(main, run)
         for position, output in enumerate(outputs, len(inputs)):
-            code.emit(tirx.BufferStore(arguments, main[output], [tir.integer(position)]))
+            code.store(arguments, position, main[output])
         formulas = [function.code.finish() for function in self.frame.formulas.values()]
         return [*formulas, *self.functions, code.finish(), self._branch_dispatcher()]
 
@@ -99,7 +99,7 @@ class Host:
         h.code.call_checked("kiln_branches", h.context, *numbers, h.frame_address)
 
     def _branch_dispatcher(self) -> Tir:
-        code = tir.FunctionBuilder("kiln_branch", 3)
+        code = FunctionBuilder("kiln_branch", 3)
         context, number, frame = code.parameters
         code.call_numbered(number, self.branches, context, frame)
         return code.finish()
@@ -108,7 +108,7 @@ class Host:
         match node.op:
             case control.CHECK:
                 values = map(h.value, node.attrs["values"])
-                with h.code.if_(tirx.Not(h.holds(node.attrs["condition"]))):
+                with h.code.if_(tir.logical_not(h.holds(node.attrs["condition"]))):
                     self._fail(h, node, node.attrs["message"], *values)
             case control.BIND_DIM:
                 self._bind_dim(h, node)
@@ -138,14 +138,14 @@ class Host:
             return h[x]
         if not x.held_sizes:
             return self._weight(h, self.steps.weights.constant(x))
-        array = h.code.stack_array(lowering.memory_type(x.dtype), x.data.size)
+        array = h.code.stack_array(memory_type(x.dtype), x.data.size)
         for position, size in enumerate(x.held_sizes):
-            value = tirx.Cast(lowering.memory_type(x.dtype), h.value(size))
-            h.code.emit(tirx.BufferStore(array, value, [tir.integer(position)]))
-        return tirx.Cast("int64", tir.address_of(array, _ZERO))
+            value = tir.cast(memory_type(x.dtype), h.value(size))
+            h.code.store(array, position, value)
+        return tir.address_of(array, 0)
 
     def _weight(self, h: HostFunction, offset: int) -> Tir:
-        return tirx.Add(h[_WEIGHTS], tir.integer(offset))
+        return tir.add(h[_WEIGHTS], tir.integer(offset))
 
     def _allocate(self, h: HostFunction, x: Value, output: int | None) -> Tir:
         if output is None:
@@ -164,7 +164,7 @@ class Host:
     def _kernel(self, h: HostFunction, node: Node) -> None:
         if (x := node.result) in self.memory.stacked:
             loop, stack = self.memory.stacked[x]
-            h[x] = tirx.Add(h[stack], tirx.Mul(h.value(loop.attrs["counter"]), h.byte_size(x)))
+            h[x] = tir.add(h[stack], tir.multiply(h.value(loop.attrs["counter"]), h.byte_size(x)))
         else:
             h[x] = self._allocate(h, x, self.memory.outputs.get(x))
         self._call_variant(h, node, self.steps.launches(node))
@@ -201,11 +201,11 @@ class Host:
             del spans[0]
         else:
             h[x] = self._allocate(h, x, self.memory.outputs.get(x))
-        place = tirx.Add(h[x], h.byte_size(x))
+        place = tir.add(h[x], h.byte_size(x))
         for source, (start, length) in reversed(spans):
             offset, nbytes = (h.value(count * x.dtype.itemsize) for count in (start, length))
-            place = h.code.bind(tirx.Sub(place, nbytes))
-            h.code.call("memmove", place, tirx.Add(self._address(h, source), offset), nbytes)
+            place = h.code.bind(tir.subtract(place, nbytes))
+            h.code.call("memmove", place, tir.add(self._address(h, source), offset), nbytes)
 
     def _host_step(self, h: HostFunction, node: Node) -> None:
         entries = [v for x in node.operands for v in (self._address(h, x), *map(h.value, x.shape))]
@@ -213,9 +213,7 @@ class Host:
         array, record = h.record(entries, len(entries) + sum(x.rank + 1 for x in node.results))
         h.code.call_checked("kiln_callback", h.context, tir.integer(self.steps.host(node)), record)
         for x in node.results:
-            h[x], *shape = (
-                tirx.BufferLoad(array, [tir.integer(position + k)]) for k in range(x.rank + 1)
-            )
+            h[x], *shape = (tir.load(array, position + k) for k in range(x.rank + 1))
             h.set_symbols(x.shape, node.defines, shape)
             self._require_shape(h, node, shape, x.shape, "a result's size is {0} but must be {1}")
             position += x.rank + 1
@@ -224,7 +222,7 @@ class Host:
         self, h: HostFunction, node: Node, found: Sequence[Tir], shape: sizes.Shape, text: str
     ) -> None:
         for value, wanted in zip(found, list(map(h.value, shape))):
-            with h.code.if_(tirx.NE(value, wanted)):
+            with h.code.if_(tir.not_equal(value, wanted)):
                 self._fail(h, node, text, value, wanted)
 
     def _bind_dim(self, h: HostFunction, node: Node) -> None:
@@ -238,7 +236,7 @@ class Host:
         h[symbol] = value
         if not symbol.signed:
             with h.code.if_(
-                tirx.GT(tirx.Cast("uint64", value), tir.integer(sizes.LARGEST, "uint64"))
+                tir.greater(tir.cast("uint64", value), tir.integer(sizes.LARGEST, "uint64"))
             ):
                 self._fail(h, node, "a size cannot be {0}", value)
 
@@ -285,10 +283,10 @@ class Host:
 
         def decide(proceed: Tir) -> None:
             more = h.value(sizes.less(node.attrs["counter"], node.attrs["trips"]))
-            h.code.emit(tirx.BufferStore(running, tirx.Mul(more, proceed), [_ZERO]))
+            h.code.store(running, 0, tir.multiply(more, proceed))
 
         decide(tir.integer(1))
-        with h.code.while_(tirx.NE(tirx.BufferLoad(running, [_ZERO]), _ZERO)):
+        with h.code.while_(tir.not_equal(tir.load(running, 0), _ZERO)):
             h.code.call_checked("kiln_poll", h.context)
             addresses = self._block(h, body, [None] * carried)
             for element, stack in stacks:
@@ -296,7 +294,7 @@ class Host:
             self._release(h, self.memory.leftovers[body])
             proceed = h.value(node.attrs["proceed"])
             self._hand_over(h, node, body.results, addresses, body.params)
-            h[counter] = tirx.Add(h[counter], tir.integer(1))
+            h[counter] = tir.add(h[counter], tir.integer(1))
             decide(proceed)
         for param, result in zip(body.params, node.results):
             h[result] = self._copy(h, param) if param in self.memory.borrowed else h[param]
@@ -306,12 +304,12 @@ class Host:
         done = h[sizes.as_symbol(node.attrs["counter"])]
         if element.shape != stack.shape[1:]:
             shape = list(map(h.value, element.shape))
-            with h.code.if_(tirx.EQ(done, _ZERO)):
+            with h.code.if_(tir.equal(done, _ZERO)):
                 h.set_symbols(stack.shape[1:], node.defines, shape)
             text = "a size that is stacked changes from {1} to {0}"
             self._require_shape(h, node, shape, stack.shape[1:], text)
         nbytes = h.byte_size(element)
-        used = h.code.bind(tirx.Mul(done, nbytes))
-        grown = h.code.allocate("kiln_reserve", h.context, h[stack], used, tirx.Add(used, nbytes))
+        used = h.code.bind(tir.multiply(done, nbytes))
+        grown = h.code.allocate("kiln_reserve", h.context, h[stack], used, tir.add(used, nbytes))
         h[stack] = grown
-        h.copy(tirx.Add(grown, used), self._address(h, element), nbytes)
+        h.copy(tir.add(grown, used), self._address(h, element), nbytes)

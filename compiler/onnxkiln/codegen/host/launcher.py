@@ -13,8 +13,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache, partial
 
-from tvm import tirx
-
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.dtypes import F64, I64
 from onnxkiln_passes.ir.expr import Buffer, Expr, apply, const
@@ -24,6 +22,7 @@ from .. import tir
 from ..emit.emitter import Emitter
 from ..plan import THREADS, Plan, Stage, byte_size
 from ..tir import Tir
+from ..tir.builder import FunctionBuilder
 
 ALIGNMENT = 64
 HEADER = 3  # Before a record stand why a stage failed, and its operations and bytes.
@@ -73,18 +72,18 @@ def _offsets(buffers: Sequence[Buffer]) -> list[Size]:
 
 
 def _launcher(name: str, plan: Plan) -> Tir:
-    e = Emitter(tir.FunctionBuilder(name, 4), plan.target)
+    e = Emitter(FunctionBuilder(name, 4), plan.target)
     context, step, first_stage, address = e.function.parameters
     record = e.function.array_at(address, "int64")
 
     def put(position: int, value: Tir) -> None:
-        e.function.emit(tirx.BufferStore(record, value, [tir.integer(position)]))
+        e.function.store(record, position, value)
 
     positions, (threads,) = {entry: k for k, entry in enumerate(_entries(plan))}, THREADS.free
     put(positions[threads], tir.call("int64", "kiln_threads", context))
     put(positions[_CONTEXT], context)
     for symbol in (*plan.kernel.symbols, threads):
-        e.define(symbol, e.function.bind(tirx.BufferLoad(record, [tir.integer(positions[symbol])])))
+        e.define(symbol, e.function.bind(tir.load(record, positions[symbol])))
 
     def launch() -> None:
         held = [
@@ -98,7 +97,7 @@ def _launcher(name: str, plan: Plan) -> Tir:
             put(-2, e.lower(stage.flops))
             put(-1, e.lower(sizes.total(map(byte_size, plan.arguments())) if last else 0))
             counts = map(e.lower, (stage.tasks, stage.cycles, _offsets(stage.scratch)[-1]))
-            number = tirx.Add(first_stage, tir.integer(k))
+            number = tir.add(first_stage, tir.integer(k))
             e.function.call_checked("kiln_launch", context, step, number, address, *counts)
         for memory in held:
             e.function.call("kiln_free", context, memory)
@@ -109,11 +108,11 @@ def _launcher(name: str, plan: Plan) -> Tir:
 
 
 def _stage(name: str, plan: Plan, stage: Stage) -> Tir:
-    code = tir.FunctionBuilder(name, 4)
+    code = FunctionBuilder(name, 4)
     address, begin, end, scratch = code.parameters
     record = code.array_at(address, "int64")
     e = Emitter(code, plan.target, record)
-    words = {x: tirx.BufferLoad(record, [tir.integer(k)]) for k, x in enumerate(_entries(plan))}
+    words = {x: tir.load(record, k) for k, x in enumerate(_entries(plan))}
     e.index_reports = [
         partial(code.call, "kiln_fail", words[_CONTEXT], words[site])
         for site in range(len(plan.kernel.sites))
@@ -125,8 +124,8 @@ def _stage(name: str, plan: Plan, stage: Stage) -> Tir:
         else:
             e.define(entry, value)
     for buffer, offset in zip(stage.scratch, _offsets(stage.scratch)):
-        e.attach(buffer, tirx.Add(scratch, e.lower(offset)))
-    with e.function.for_(tirx.Sub(end, begin)) as done, e.scope():
-        task = e.name_index(e.function.bind(tirx.Add(begin, done)), stage.tasks)
+        e.attach(buffer, tir.add(scratch, e.lower(offset)))
+    with e.function.for_(tir.subtract(end, begin)) as done, e.scope():
+        task = e.name_index(e.function.bind(tir.add(begin, done)), stage.tasks)
         stage.body(e, 0 if stage.tasks == 1 else task)
     return e.function.finish()

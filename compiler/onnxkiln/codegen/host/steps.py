@@ -15,13 +15,13 @@ from onnxkiln_passes.planning.memory import MemoryPlan, uses
 from onnxkiln_runtime.execution.failures import indexing_nodes
 from onnxkiln_runtime.format.manifest import Step
 
-from .. import tir
 from ..kernel import Kernel
 from ..objects import digest
 from ..plan import Plan
 from ..schedules import make_plan
 from ..target import Target
 from ..tir import Tir
+from ..tir.builder import FunctionBuilder
 from ..weights import Weights
 from . import launcher
 
@@ -132,7 +132,7 @@ class Steps:
 
     def dispatcher(self) -> Tir:
         """`kiln_kernel`, through which the thread pool runs a stage by its number."""
-        code = tir.FunctionBuilder("kiln_kernel", 5)
+        code = FunctionBuilder("kiln_kernel", 5)
         number, *arguments = code.parameters
         code.call_numbered(number, self.stages, *arguments)
         return code.finish()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from tvm import tirx
-
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.dtypes import I64
 from onnxkiln_passes.ir.expr import Buffer, const
@@ -42,8 +40,8 @@ def wide_concat(plan: Plan) -> bool:
         e.store(edges[0], edge)
         for k, x in enumerate(parts):
             buffer, position = starts[x]
-            address = tir.address_of(e.arrays[buffer], tir.integer(position))
-            e.store(addresses[k], const(e.name_index(tirx.Cast("int64", address), None), I64))
+            address = tir.address_of(e.arrays[buffer], position)
+            e.store(addresses[k], const(e.name_index(address, None), I64))
             edge = e.let(edge + const(sizes.product(x.shape[axis:]), I64))
             e.store(edges[k + 1], edge)
 

@@ -8,50 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import tvm
 from tvm import tirx
 
-Tir: TypeAlias = Any
+from . import Tir, call, integer, lanes_of
 
 _C_CALLING_CONVENTION = 1
 _CONDITIONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.And, tirx.Or, tirx.Not)
-
-
-def typed(scalar: str, lanes: int) -> str:
-    return scalar if lanes == 1 else f"{scalar}x{lanes}"
-
-
-@cache
-def integer(value: int, scalar: str = "int64") -> Tir:
-    return tirx.const(value, scalar)
-
-
-def lanes_of(value: Tir) -> int:
-    return int(value.ty.dtype.lanes)
-
-
-def splat(value: Tir, lanes: int) -> Tir:
-    return value if lanes_of(value) == lanes else tirx.Broadcast(value, lanes)
-
-
-def shuffle(vectors: Sequence[Tir], positions: Sequence[int]) -> Tir:
-    return tirx.Shuffle(list(vectors), [integer(position, "int32") for position in positions])
-
-
-def intrinsic(result: str, name: str, *arguments: Tir) -> Tir:
-    return tirx.call_llvm_pure_intrin(result, name, *arguments)
-
-
-def call(result: str, name: str, *arguments: Tir) -> Tir:
-    return tirx.call_extern(result, name, *arguments)
-
-
-def address_of(array: Tir, position: Tir) -> Tir:
-    """As an integer, which is how addresses travel between generated functions."""
-    return tirx.reinterpret("uint64", tirx.address_of(tirx.BufferLoad(array, [position])))
 
 
 class FunctionBuilder:
@@ -63,6 +28,10 @@ class FunctionBuilder:
 
     def emit(self, statement: Tir) -> None:
         self._bodies[-1].append(statement)
+
+    def store(self, array: Tir, position: Tir | int, value: Tir) -> None:
+        position = integer(position) if isinstance(position, int) else position
+        self.emit(tirx.BufferStore(array, value, [position]))
 
     def bind(self, value: Tir) -> Tir:
         variable = tirx.Var("v", value.ty)
