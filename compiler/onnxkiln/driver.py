@@ -98,7 +98,7 @@ class Generator:
             self.architecture = f"sm_{self.gpu.architecture}" if self.gpu.architecture else "any"
 
     def lower(self, model: Model, progress: Progress) -> tuple[Imported, dict[str, float]]:
-        return lower(model, self.options, self.gpu.observe if self.gpu else None, progress)
+        return lower(model, self.options, None, progress)
 
     def plan(self, node: Node, knobs: Mapping[str, object]) -> Plan | None:
         """None for a kernel that the GPU leaves to the CPU."""

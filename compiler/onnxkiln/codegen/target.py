@@ -43,11 +43,6 @@ class Target:
     def registers(self) -> int:
         return 32 if self.triple == ARM or "avx512f" in self.features else 16
 
-    @property
-    def sums_bytes(self) -> bool:
-        """Whether one instruction adds four products of bytes to a 32-bit sum."""
-        return not {"avx512vnni", "avxvnni", "dotprod"}.isdisjoint(self.features)
-
     def lanes(self, itemsize: int = 4) -> int:
         return self.vector_bytes // max(itemsize, 4)
 

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from ..ir import composites, sizes
 from ..ir import primitives as p
 from ..ir.control import FUSED
-from ..ir.dtypes import I16
 from ..ir.graph import Block, Function, Node, Value
 from ..ir.kinds import POINTWISE, VIEWS, is_anchor, is_wide_concat
 from ..ir.op import FormulaOp
@@ -178,8 +177,7 @@ def _joins(node: Node, group: _Group, follows_anchor: bool) -> bool:
 
 def _widens_bytes(group: _Group) -> bool:
     """Whether a group only turns bytes into an integer product's operand. Its reader does that."""
-    plain = all(node.attrs.get("fn") in ("cast", "sub") for node in group.nodes)
-    return plain and all(node.result.dtype is I16 for node in group.nodes)
+    return all(node.attrs.get("fn") == "center" for node in group.nodes)
 
 
 def _move_into_readers(group: _Group, homes: dict[Node, list[_Group]]) -> bool:

@@ -183,6 +183,11 @@ def when(margins: Iterable[Size], inside: Expr, outside: Expr) -> Expr:
     return When(open_margins, inside, outside) if open_margins and inside is not outside else inside
 
 
+def at_least(size: Size, least: Size) -> Shape:
+    """The margins that hold when `size >= least`."""
+    return (size - least,)
+
+
 def within(index: Sequence[Size], shape: Sequence[Size]) -> Shape:
     """The margins that hold when `index` is in range."""
     return tuple(m for i, size in zip(index, shape, strict=True) for m in (i, size - 1 - i))

@@ -15,7 +15,7 @@ import numpy as np
 from . import control, irregular, scalars, sizes
 from . import primitives as p
 from .builder import current
-from .dtypes import BF16, BOOL, BY_NAME, F32, I64, DType
+from .dtypes import BF16, BOOL, BY_NAME, F32, I16, I32, I64, DType
 from .errors import require
 from .evaluate import settle
 from .graph import Node, Type, Value
@@ -360,6 +360,12 @@ def nonzero(x: Value) -> Value:
     return irregular.nonzero(x, count=current().once(mask, count))
 
 
+def product_types(a: Value, b: Value) -> dict[str, DType]:
+    """Halves are summed in float32, and int16, such as centered bytes, exactly in int32."""
+    half = next((x.dtype for x in (a, b) if x.dtype.kind == "half"), None)
+    return {"factors": half} if half else {"sums": I32} if a.dtype is I16 else {}
+
+
 def matmul(a: Value, b: Value) -> Value:
     """As NumPy's, vectors included."""
     require(a.rank and b.rank, "matmul does not take scalars")
@@ -370,7 +376,7 @@ def matmul(a: Value, b: Value) -> Value:
     depth = b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1]
     a = require_shape(a, put(a.shape, a.rank - 1, depth), "the inner size")
     b = require_shape(b, put(b.shape, b.rank - 2, depth), "the inner size")
-    return widened(p.matmul, *align(a, b, skip=2))
+    return widened(p.matmul, *align(a, b, skip=2), **product_types(a, b))
 
 
 def conv(
@@ -379,4 +385,13 @@ def conv(
     """Channels last, as `primitives.conv`."""
     x = require_shape(x, (*x.shape[:-1], w.shape[-2] * groups), "the number of channels")
     convolve = partial(_shrinking, p.conv)
-    return widened(convolve, x, w, strides=strides, dilations=dilations, pads=pads, groups=groups)
+    return widened(
+        convolve,
+        x,
+        w,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        groups=groups,
+        **product_types(x, w),
+    )

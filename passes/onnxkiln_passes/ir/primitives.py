@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TypeAlias, TypeVar
 
 from . import expr, scalars, sizes
-from .dtypes import I16, I32, I64, DType
+from .dtypes import I64, DType
 from .errors import require
 from .expr import Expr, Formula
 from .op import Primitive
@@ -47,10 +47,10 @@ def window_count(size: Size, kernel: Size, stride: Size, dilation: Size) -> Size
     return (size - dilation * (kernel - 1) - 1) // stride + 1
 
 
-def _accumulator(a: Formula, b: Formula) -> DType:
+def _sum_type(a: Formula, b: Formula, sums: DType | None) -> DType:
     fits = a.dtype is b.dtype and a.dtype.kind in ("float", "int", "uint")
     require(fits, f"cannot multiply {a.dtype} by {b.dtype}")
-    return I32 if a.dtype is I16 else a.dtype
+    return sums or a.dtype
 
 
 @Primitive
@@ -182,11 +182,17 @@ def reduce(x: Formula, *, combine: str, axes: Axes) -> Formula:
 
 
 @Primitive
-def matmul(a: Formula, b: Formula) -> Formula:
-    """[..., M, K] by [..., K, N]. int16 operands give exact int32 sums."""
+def matmul(
+    a: Formula, b: Formula, *, factors: DType | None = None, sums: DType | None = None
+) -> Formula:
+    """[..., M, K] by [..., K, N].
+
+    The operands may be rounded to the type `factors` before they are multiplied. The products are
+    added in the type `sums`. Both default to the operands' own.
+    """
     fits = min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2]
     require(fits, f"cannot multiply {list(a.shape)} by {list(b.shape)}")
-    dtype = _accumulator(a, b)
+    dtype = _sum_type(a, b, sums)
 
     def term(i: Shape, k: Size) -> Expr:
         return a[(*i[:-1], k)].astype(dtype) * b[(*i[:-2], k, i[-1])].astype(dtype)
@@ -199,7 +205,15 @@ def matmul(a: Formula, b: Formula) -> Formula:
 
 @Primitive
 def conv(
-    x: Formula, w: Formula, *, strides: Axes, dilations: Axes, pads: Pads, groups: int
+    x: Formula,
+    w: Formula,
+    *,
+    strides: Axes,
+    dilations: Axes,
+    pads: Pads,
+    groups: int,
+    factors: DType | None = None,
+    sums: DType | None = None,
 ) -> Formula:
     """Channels last: `x` is [N, *space, C] and `w` is [*kernel, C / groups, O]."""
     *kernel, depth, width = w.shape
@@ -212,7 +226,7 @@ def conv(
     require(
         not isinstance(width, int) or width % groups == 0, "the groups do not divide the filters"
     )
-    dtype = _accumulator(x, w)
+    dtype = _sum_type(x, w, sums)
     source = padded(x, expr.const(0, x.dtype), ((0, 0), *pads, (0, 0)))
 
     def term(i: Shape, r: Shape) -> Expr:

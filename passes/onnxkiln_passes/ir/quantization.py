@@ -6,17 +6,39 @@ A scale and a zero point are scalars, or broadcast against the tensor at its ful
 from __future__ import annotations
 
 from . import ops
-from .dtypes import F32, I16, I32
+from .dtypes import F32, I32, U8
+from .expr import Expr, Formula, const
 from .graph import Value
-from .op import Composite
+from .op import Composite, Primitive
+from .sizes import Shape, Size
 
 
 def centered(q: Value, zero: Value) -> Value:
-    """`q - zero`, which cannot wrap. From 8 bits, it is what exact products take."""
-    wide = I16 if q.dtype.itemsize == 1 else I32
-    if zero.data is not None and not zero.data.any():
-        return q.astype(wide)
-    return q.astype(wide) - zero.astype(wide)
+    """A byte less its zero point, which is what exact products take."""
+    return q.apply("center", q, zero)
+
+
+def nibble_parts(
+    packed: Formula, centers: Formula, scales: Formula, block: int, index: Shape
+) -> tuple[Expr, Expr, Expr, Expr]:
+    """For one weight: the byte that holds it, its level, and its block's center and scale."""
+    row, column = index
+    byte = packed[row, column // 2]
+    level = (byte >> const(4 * (column % 2), U8)) & 15
+    return byte, level.astype(F32), centers[row, column // block], scales[row, column // block]
+
+
+@Primitive
+def dequantize_nibbles(
+    packed: Formula, centers: Formula, scales: Formula, *, block: int, columns: Size
+) -> Formula:
+    """A matrix of four-bit levels, the lower half of a byte first, in blocks along its rows."""
+
+    def element(index: Shape) -> Expr:
+        _, level, center, scale = nibble_parts(packed, centers, scales, block, index)
+        return (level - center) * scale
+
+    return Formula(F32, (packed.shape[0], columns), element)
 
 
 def float_level(steps: Value, zero: Value, limits: tuple[float, float]) -> Value:

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from . import sizes
-from .dtypes import BF16, BOOL, F32, I32, I64, Array, DType
+from .dtypes import BF16, BOOL, F32, I16, I32, I64, Array, DType
 from .errors import require
 from .sizes import Size
 
@@ -51,7 +51,7 @@ def _erf(x: Array) -> Any:
 _NUMBER, _BITS, _ANY = "float int uint", "bool int uint", "float int uint bool"
 
 # Integers wrap, `div` and `rem` truncate, `max` and `min` keep NaN, `round` goes to even, and a
-# shift by the width or more shifts every bit out.
+# shift by the width or more shifts every bit out. `center` is a byte less its zero point, as int16.
 SCALARS: dict[str, Scalar] = {
     "add": Scalar(np.add, 2, _NUMBER, symbolic=operator.add),
     "sub": Scalar(np.subtract, 2, _NUMBER, symbolic=operator.sub),
@@ -73,6 +73,7 @@ SCALARS: dict[str, Scalar] = {
     "shift_left": Scalar(np.left_shift, 2, "int uint"),
     "shift_right": Scalar(np.right_shift, 2, "int uint"),
     "select": Scalar(np.where, 3, f"{_ANY} half opaque", symbolic=sizes.select),
+    "center": Scalar(lambda q, zero: q.astype(np.int16) - zero, 2, "int uint"),
     "pow": Scalar(np.power, 2),
     "atan2": Scalar(np.arctan2, 2),
     "round": Scalar(np.rint),
@@ -111,6 +112,9 @@ def result_type(name: str, operands: Sequence[DType], to: DType | None = None) -
         operands = operands[1:]
     fits = len(set(operands)) == 1 and operands[0].kind in scalar.kinds.split()
     require(fits, f"{name} does not take {', '.join(map(str, operands))}")
+    if name == "center":
+        require(operands[0].itemsize == 1, f"center takes bytes, not {operands[0]}")
+        return I16
     return BOOL if scalar.compares else operands[0]
 
 

@@ -40,7 +40,7 @@ def _join_in(block: Block, function: Function) -> bool:
     families: dict[tuple[Value, object], list[Node]] = {}
     for node in block.nodes:
         if node.op is p.matmul and (storage := _storage(node.operands[1])):
-            families.setdefault((node.operands[0], storage), []).append(node)
+            families.setdefault((node.operands[0], (storage, attrs_key(node))), []).append(node)
     firsts = {family[0]: family for family in families.values() if len(family) > 1}
     nodes, later = list[Node](), set(block.nodes)
     for node in block.nodes:
@@ -63,7 +63,7 @@ class _Family:
         self.later, self.parts = later, [node.result for node in matmuls]
         self.widths = static([part.shape[-1] for part in self.parts])
         weights = p.concat(*(node.operands[1] for node in matmuls), axis=1)
-        self.joined = p.matmul(matmuls[0].operands[0], weights)
+        self.joined = remake(matmuls[0], matmuls[0].operands[0], weights)
 
     def join(self) -> None:
         # The scales and biases that follow are joined too, or they could not fuse.

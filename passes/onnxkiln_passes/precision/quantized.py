@@ -10,7 +10,7 @@ import numpy as np
 from ..analysis.rounding import is_round
 from ..ir import composites, sizes
 from ..ir import primitives as p
-from ..ir.dtypes import F32, I16
+from ..ir.dtypes import F32, I32
 from ..ir.graph import Function, Node, Value
 from ..ir.quantization import centered, dequantize, float_level, quantize
 from ..patterns import private, remake
@@ -109,15 +109,15 @@ def multiply_integers(node: Node) -> Value | None:
         varies = bool(_varying_axes(a_scale) - {0} or _varying_axes(b_scale) - {b.rank - 1})
     if varies or not sizes.at_most(depth, _LONGEST_EXACT_SUM):
         return None
-    sums = remake(node, centered(a, a_zero), centered(b, b_zero))
+    sums = remake(node, centered(a, a_zero), centered(b, b_zero), sums=I32)
     return sums.astype(F32) * (a_scale * b_scale)
 
 
 def _is_scaled_sum(x: Value, steps: int = 6) -> bool:
     """Whether a few elementwise steps lead from an integer product to `x`."""
     match x.producer:
-        case Node(p.matmul | p.conv, [a, _], _):
-            return a.dtype is I16
+        case Node(p.matmul | p.conv, _, attrs):
+            return attrs.get("sums") is I32
         case Node(p.elementwise | p.transpose | p.reshape, operands, _) if steps:
             return any(_is_scaled_sum(operand, steps - 1) for operand in operands)
     return False

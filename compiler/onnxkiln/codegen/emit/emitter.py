@@ -36,7 +36,7 @@ from ..tir import Tir, scalars
 from ..tir.builder import FunctionBuilder
 from . import reductions
 from .expansions import expand
-from .intrinsics import Patched, Raw
+from .intrinsics import Intrinsic, Patched, Raw
 from .lanes import SHUFFLED_STRIDES, Lane, Register, lane_of, lanes_in
 
 INDEX_OUT_OF_RANGE, DIVISION_BY_ZERO = 1, 2
@@ -376,7 +376,9 @@ class Emitter:
         if (simpler := expand(term)) is not None:
             return self.lower(simpler)
         operands = self._together(*term.operands)
-        return scalars.lower(term, operands, tir.lanes_of(operands[0]), self.target)
+        if isinstance(term, Intrinsic):
+            return scalars.call_on_words(term.name, term.elements, operands)
+        return scalars.lower(term, operands, tir.lanes_of(operands[0]))
 
     def _polynomial(self, size: Poly) -> Tir:
         *varying, (last, offset) = size.terms

@@ -22,6 +22,8 @@ def expand(term: Apply) -> Expr | None:
     match name, y.dtype.kind:
         case "cast", _:
             return _expand_cast(x, dtype)
+        case "center", _:
+            return x.astype(dtype) - y.astype(dtype)
         case "normal_cdf", _:
             return apply("erf", x * 0.5**0.5) * 0.5 + 0.5
         case "sigmoid", _:

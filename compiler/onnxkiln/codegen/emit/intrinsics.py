@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxkiln_passes.ir.dtypes import DType
+from onnxkiln_passes.ir.dtypes import I32, DType
 from onnxkiln_passes.ir.expr import Apply, Expr, apply, const
 
 
@@ -10,11 +10,7 @@ class Raw(Apply):
     """A function that maps straight to TIR, with none of its corner cases handled.
 
     Beside the scalar table there are `multiply_add`, and functions of an int32 that holds two
-    int16 or four bytes:
-
-    - `dot_pairs` and `add_pairs`, and `widen_pair`, which makes a pair from two int8;
-    - `dot_bytes`, which gives a pair of sums, and `add_dot_bytes`, which adds all four products
-      to its first operand. The left bytes are unsigned on x86, and the others signed.
+    int16: `dot_pairs`, `add_pairs`, and `widen_pair`, which makes a pair from two int8.
     """
 
     def rebuild(self, *parts: object) -> Expr:
@@ -23,6 +19,18 @@ class Raw(Apply):
 
 class Patched(Raw):
     """Of `(rare, usual, x)`: `usual`, or where `rare` holds, the C library's function of `x`."""
+
+
+class Intrinsic(Raw):
+    """One of LLVM's, on vectors of int32. It sees `elements` in its result and its operands."""
+
+    __match_args__ = ("name", "dtype", "operands", "elements")
+    elements: tuple[DType, ...]
+
+
+def intrinsic(name: str, result: DType, *operands: tuple[Expr, DType]) -> Expr:
+    words, elements = zip(*operands)
+    return Intrinsic(f"llvm.{name}", I32, words, (result, *elements))
 
 
 def raw(name: str, *operands: Expr, dtype: DType | None = None) -> Expr:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from onnxkiln_passes.ir import primitives
-from onnxkiln_passes.ir.dtypes import DType
 from onnxkiln_passes.ir.expr import Buffer
-from onnxkiln_passes.ir.graph import Function, Node, Origin
+from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.gpu.commands import Entry
 from onnxkiln_runtime.system import cpu
@@ -30,19 +28,6 @@ from .plan import GpuPlan, Grid, Unfit
 from .schedules import apply_schedule
 
 _UNNAMED = "kiln_unnamed"
-
-
-def product_types(function: Function) -> dict[Origin, DType | None]:
-    """The 16-bit type of each node that multiplies matrices, or None. Passes erase this."""
-    nodes = [node for block in function.body.blocks() for node in block.nodes]
-    demoted = {n.operands[0]: n.result.dtype for n in nodes if n.attrs.get("fn") == "demote"}
-    found: dict[Origin, DType | None] = {}
-    for node in nodes:
-        if node.op in (primitives.matmul, primitives.conv):
-            half = demoted.get(node.result)
-            for origin in node.origins:  # Nodes with no name share an origin.
-                found[origin] = half if found.get(origin, half) is half else None
-    return found
 
 
 @dataclass(frozen=True)
@@ -68,29 +53,28 @@ class DeviceKernels:
         architecture: int | None,
         host: Target,
         knobs: Knobs,
-        halves: Mapping[Origin, DType | None],
     ) -> None:
-        """`architecture` is CUDA's, and `halves` comes from `product_types`."""
-        self.architecture, self.host, self.knobs, self.halves = architecture, host, knobs, halves
+        """`architecture` is CUDA's."""
+        self.architecture, self.host, self.knobs = architecture, host, knobs
         self.emitter = cuda.CudaEmitter if kind == "cuda" else wgsl.WgslEmitter
         self.by_node: dict[Node, tuple[Kernel, Scheduled]] = {}
         self.refusals: dict[Node, str] = {}
         self.functions: list[tuple[Entry, str]] = []
         self.cached = 0
-        self._known: dict[tuple[str, DType | None], Scheduled | str] = {}
+        self._known: dict[str, Scheduled | str] = {}
 
     def add(self, node: Node) -> bool:
         """Whether the device can run the node."""
-        kernel, types = Kernel(node), {self.halves[o] for o in node.origins if o in self.halves}
+        kernel = Kernel(node)
         if any(
             (data := viewed(x).data) is not None and data.dtype == object for x in kernel.arguments
         ):
             self.refusals[node] = "it reads sizes"
             return False
-        key = kernel.text, types.pop() if len(types) == 1 else None
+        key = kernel.text
         if key not in self._known:
             try:
-                self._known[key] = self._schedule(kernel, key[1])
+                self._known[key] = self._schedule(kernel)
             except Unfit as error:
                 self._known[key] = str(error)
         if isinstance(known := self._known[key], str):
@@ -99,9 +83,9 @@ class DeviceKernels:
             self.by_node[node] = kernel, known
         return node in self.by_node
 
-    def _schedule(self, kernel: Kernel, half: DType | None) -> Scheduled:
+    def _schedule(self, kernel: Kernel) -> Scheduled:
         tensor_cores = (self.architecture or 0) >= cuda.FIRST_WITH_TENSOR_CORES
-        plan = GpuPlan(kernel, self.host, self.knobs(kernel), tensor_cores=tensor_cores, half=half)
+        plan = GpuPlan(kernel, self.host, self.knobs(kernel), tensor_cores=tensor_cores)
         apply_schedule(plan)
         written, functions = [], []
         for number, grid in enumerate(plan.grids, len(self.functions)):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onnxkiln_passes.ir import primitives, sizes
-from onnxkiln_passes.ir.dtypes import F16, F32, DType
+from onnxkiln_passes.ir.dtypes import F16, F32
 from onnxkiln_passes.ir.expr import Formula
 from onnxkiln_passes.ir.graph import Node, Value
 from onnxkiln_passes.ir.sizes import Size
@@ -47,11 +47,9 @@ class GpuPlan(Plan):
         chosen: Mapping[str, object],
         *,
         tensor_cores: bool,
-        half: DType | None,
     ) -> None:
-        """`half` is the 16-bit type in which the model states this kernel's product, if any."""
         super().__init__(kernel, host, chosen)
-        self.tensor_cores, self.half = tensor_cores, half
+        self.tensor_cores = tensor_cores
         self.grids: list[Grid] = []
         self._operands: dict[Node, list[Formula]] = {}
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from onnxkiln_passes.ir.dtypes import DType
-from onnxkiln_passes.ir.graph import Function, Node, Origin
+from onnxkiln_passes.ir.graph import Function, Node
 from onnxkiln_passes.planning.memory import plan_memory
 
 from ...options import CompileOptions
@@ -15,7 +14,7 @@ from ..program import Program, Progress, build
 from ..target import Target
 from . import cuda
 from .host import GpuHost
-from .kernels import DeviceKernels, product_types
+from .kernels import DeviceKernels
 from .placement import Placement
 from .plan import GpuPlan
 
@@ -25,22 +24,17 @@ class GpuGenerator:
         self.options = options
         cubins = options.target == "cuda"
         self.architecture = cuda.find_architecture(options.gpu_arch) if cubins else None
-        self.halves: dict[Origin, DType | None] = {}
-
-    def observe(self, stage: str, function: Function) -> None:
-        if stage == "frontend":
-            self.halves = product_types(function)
 
     def plan(self, node: Node, target: Target, knobs: Mapping[str, object]) -> GpuPlan | None:
         kind = self.options.target
-        kernels = DeviceKernels(kind, self.architecture, target, lambda _: knobs, self.halves)
+        kernels = DeviceKernels(kind, self.architecture, target, lambda _: knobs)
         return kernels.by_node[node][1].plan if kernels.add(node) else None
 
     def generate(
         self, function: Function, target: Target, knobs: Knobs, progress: Progress
     ) -> Program:
         progress("Writing GPU kernels", 0, 1)
-        kernels = DeviceKernels(self.options.target, self.architecture, target, knobs, self.halves)
+        kernels = DeviceKernels(self.options.target, self.architecture, target, knobs)
         placement = Placement(function, kernels.add)
         memory = plan_memory(function, reuse=self.options.mem_pattern)
         host = GpuHost(function, memory, Steps(target, memory, {}), kernels, placement)

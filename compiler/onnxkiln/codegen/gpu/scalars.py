@@ -95,7 +95,7 @@ class Scalars:
             safe = Apply(name, term.dtype, (x, apply("select", apply("equal", y, 0), 1, y)))
             return expand(safe) or raw(name, *safe.operands)
         exact = name in ("neg", "abs", "max", "min", "xor", "equal") and not y.dtype.is_float
-        return expand(term) if exact or name in ("cast", "normal_cdf") else None
+        return expand(term) if exact or name in ("cast", "center", "normal_cdf") else None
 
     def _shift(self, name: str, x: Expr, y: Expr) -> Expr:
         if self.is_checked(x.dtype) and name == "shift_left":

@@ -12,7 +12,6 @@ from onnxkiln_passes.ir.dtypes import BOOL, F16, F32, DType
 from onnxkiln_passes.ir.expr import Apply, Const
 
 from .. import tir
-from ..target import X86, Target
 from . import Tir
 
 _NODES = {
@@ -64,7 +63,7 @@ def operator(name: str, source: DType) -> Tir:
     return _LOGICAL[name] if source is BOOL and name in _LOGICAL else _NODES[name]
 
 
-def lower(term: Apply, operands: Sequence[Tir], lanes: int, target: Target) -> Tir:
+def lower(term: Apply, operands: Sequence[Tir], lanes: int) -> Tir:
     """The operands are variables, all of `lanes` lanes."""
     name, source = term.name, term.operands[-1].dtype
     result = tir.typed(register_type(term.dtype), lanes)
@@ -97,20 +96,7 @@ def lower(term: Apply, operands: Sequence[Tir], lanes: int, target: Target) -> T
         case "add_pairs":
             return tirx.reinterpret(result, tirx.Add(*_split(operands, 16)))
         case "dot_pairs":
-            return _dot_pairs(operands, lanes, target)
-        case "dot_bytes":
-            name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[
-                lanes
-            ]
-            sums = tir.intrinsic(
-                tir.typed("int16", 2 * lanes), f"llvm.x86.{name}", *_split(operands, 8)
-            )
-            return tirx.reinterpret(result, sums)
-        case "add_dot_bytes":
-            name = (
-                f"x86.avx512.vpdpbusd.{32 * lanes}" if target.triple == X86 else "aarch64.neon.sdot"
-            )
-            return tir.intrinsic(result, f"llvm.{name}", operands[0], *_split(operands[1:], 8))
+            return _dot_pairs(operands, lanes)
     if name in _NODES and not (name == "rem" and source.is_float):
         return operator(name, source)(*operands)
     if name in _INTRINSICS:
@@ -125,6 +111,14 @@ def lower(term: Apply, operands: Sequence[Tir], lanes: int, target: Target) -> T
     return tir.shuffle(calls, range(lanes))
 
 
+def call_on_words(name: str, elements: Sequence[DType], words: Sequence[Tir]) -> Tir:
+    """An LLVM intrinsic that sees these `elements` in the int32 of its result and its operands."""
+    lanes = tir.lanes_of(words[0])
+    result, *views = (tir.typed(x.name, 4 // x.itemsize * lanes) for x in elements)
+    call = tir.intrinsic(result, name, *map(tirx.reinterpret, views, words))
+    return tirx.reinterpret(tir.typed("int32", lanes), call)
+
+
 def _as_signed(x: Tir, dtype: DType, signed: str) -> Tir:
     if isinstance(x, tirx.IntImm):  # TVM would take a reinterpreted zero for a null pointer.
         return tirx.const(np.array(int(x), dtype.storage).view(signed).item(), signed)
@@ -137,10 +131,7 @@ def _split(words: Sequence[Tir], bits: int) -> list[Tir]:
     ]
 
 
-def _dot_pairs(operands: Sequence[Tir], lanes: int, target: Target) -> Tir:
+def _dot_pairs(operands: Sequence[Tir], lanes: int) -> Tir:
     pairs = _split(operands, 16)
-    if target.triple == X86:  # Where the CPU has VNNI, LLVM joins this and the sum that follows.
-        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
-        return tir.intrinsic(tir.typed("int32", lanes), f"llvm.x86.{name}", *pairs)
     products = tirx.Mul(*(tirx.Cast(tir.typed("int32", 2 * lanes), x) for x in pairs))
     return tirx.Add(*(tir.shuffle([products], range(odd, 2 * lanes, 2)) for odd in (0, 1)))

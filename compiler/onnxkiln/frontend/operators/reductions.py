@@ -75,6 +75,8 @@ def _reduce(
     noop_with_empty_axes: int = 0,
 ) -> Value:
     """The axes were an attribute before they became an input."""
+    if x.rank == 0:  # PyTorch lets a scalar be reduced along axis 0, and ONNX Runtime does too.
+        return reducer(x, ())
     axes = given or axes or (() if noop_with_empty_axes else tuple(range(x.rank)))
     if (numbers := known(axes)) is not None:
         result = reducer(x, numbers)

@@ -7,7 +7,7 @@ from ...ir import composites, scalars, sizes
 from ...ir import primitives as p
 from ...ir.graph import Node, Value
 from ...patterns import is_number, made_by, remake, repeated, reshaped
-from ...rewrite import node_rule, rule
+from ...rewrite import node_rule
 from .movement import repeats_only_ones
 
 
@@ -26,13 +26,14 @@ def absorb_padding(node: Node) -> Value | None:
     return remake(node, source, *weights, pads=pads)
 
 
-@rule(p.matmul)
-def multiply_rows_as_they_are(a: Value, b: Value) -> Value | None:
+@node_rule(p.matmul)
+def multiply_rows_as_they_are(node: Node) -> Value | None:
     """Gemm takes only matrices, so exporters flatten its rows and split them again."""
+    a, b = node.operands
     match a.producer:
         case Node(p.reshape, [rows]) if a.rank == b.rank == 2 < rows.rank and is_known(b):
             if rows.shape[-1] == a.shape[-1] and rows.count == a.count:
-                return reshaped(p.matmul(rows, b), (*a.shape[:-1], b.shape[-1]))
+                return reshaped(remake(node, rows, b), (*a.shape[:-1], b.shape[-1]))
     return None
 
 
@@ -47,7 +48,9 @@ def unrepeated_matrices(x: Value) -> Value:
 @node_rule(p.matmul)
 def broadcast_batches_last(node: Node) -> Value | None:
     operands = tuple(map(unrepeated_matrices, node.operands))
-    return None if operands == node.operands else repeated(p.matmul(*operands), node.result.shape)
+    return (
+        None if operands == node.operands else repeated(remake(node, *operands), node.result.shape)
+    )
 
 
 @node_rule(p.matmul)
@@ -55,7 +58,7 @@ def weights_are_a_matrix(node: Node) -> Value | None:
     a, b = node.operands
     if b.rank == 2 or any(size != 1 for size in b.shape[:-2]) or not is_known(b):
         return None
-    return reshaped(p.matmul(a, reshaped(b, b.shape[-2:])), node.result.shape)
+    return reshaped(remake(node, a, reshaped(b, b.shape[-2:])), node.result.shape)
 
 
 RULES = (absorb_padding, multiply_rows_as_they_are, broadcast_batches_last, weights_are_a_matrix)

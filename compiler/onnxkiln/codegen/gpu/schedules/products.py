@@ -70,8 +70,8 @@ def _multiply(plan: GpuPlan, product: Product) -> bool:
         return True
     if not plan.tensor_cores or plan.kernel.anchors[0].result.dtype is not F32:
         plan.grids.append(tiled_grid(plan, product, tiled, tf32=None))
-    elif plan.half:
-        plan.grids.append(tensor_core_grid(plan, product, tiled, plan.half))
+    elif half := plan.kernel.anchors[0].attrs.get("factors"):
+        plan.grids.append(tensor_core_grid(plan, product, tiled, half))
     else:
         plan.grids.append(tiled_grid(plan, product, tiled, tf32=False))
         plan.grids.append(tensor_core_grid(plan, product, tiled, F32))

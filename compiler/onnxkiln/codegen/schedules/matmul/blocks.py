@@ -13,9 +13,11 @@ from onnxkiln_passes.ir.sizes import Shape, Size
 from ...emit.emitter import Emitter
 from ...emit.lanes import guess
 from ...plan import Plan, Stage, byte_size, scratch
-from .multiplier import Left, Multiplier, has_light_epilogue, send_for
+from .multiplier import Left, Multiplier, has_light_epilogue, prefetch_epilogue
 from .products import Product, has_dense_rows, is_addressable
 from .split import Share, Split
+
+_FIRST_LEVEL_BYTES = 16 << 10  # The part of that cache which rows may take.
 
 Place = Callable[[Size, Size, Shape], Load]  # By row in the block, column in the tile, and index.
 Multiply = Callable[[Size, Place], None]  # By panel.
@@ -31,11 +33,12 @@ class Blocks:
         self.rows, self.depth = sizes.product(product.rows), sizes.product(product.depth)
         weight_bytes = guess(byte_size(product.right.stream)) // max(1, matrices)
         # A left operand that must be computed is best computed by each task, just before its use.
+        needs_copy = tile.instruction.depth > 1 or not is_addressable(product.left)
         self.gathers = (
-            (tile.run > 1 or not is_addressable(product.left))
+            needs_copy
             and not product.overlaps
             and has_dense_rows(product.left)
-            and product.left.shape[-1] % tile.run == 0
+            and product.left.shape[-1] % tile.instruction.depth == 0
             and plan.knob("gather_rows", weight_bytes <= 4 * cache, (False, True))
         )
         self.product = product if self.gathers else product.with_addressable_left(plan)
@@ -48,13 +51,11 @@ class Blocks:
         self.fetches_rows = plan.knob("fetch_rows", True, (False, True))
         tile_bytes = max(1, tile.rows * guess(self.depth) * tile.dtype.itemsize)
         # Then the rows can stay in the first-level cache, unless each block unpacks the panels.
-        near = weight_bytes <= cache // 2 and product.right.element is not None
+        near = weight_bytes <= cache // 2 and not product.right.always_unpacks
         far = weight_bytes > 4 * cache and not self.gathers
-        tiles = (
-            min(max((16 << 10) // tile_bytes, 2), 8)
-            if near
-            else min(max(cache * 5 // 8 // tile_bytes, 16), 48)
-        )
+        in_first_level = min(max(_FIRST_LEVEL_BYTES // tile_bytes, 2), 8)
+        in_second_level = min(max(cache * 5 // 8 // tile_bytes, 16), 48)
+        tiles = in_first_level if near else in_second_level
         self.split = Split(
             tile,
             product.batch,
@@ -96,14 +97,11 @@ class Blocks:
 
                 def start_row(i: Size) -> None:
                     # A few rows take too short a time for memory to arrive, so they ask earlier.
-                    for ahead in (0, 1 - 2 * backwards) * self.fetches_rows:
+                    next_panel = panel + sizes.select(backwards, -1, 1)
+                    for wanted in (panel, next_panel) if self.fetches_rows else ():
                         for j in tile.lines():
-                            column = (panel + ahead) * tile.width + j
-                            send_for(
-                                e,
-                                finish(i, j, column, const(0, tile.dtype)),
-                                (i, share.first_row, share.batch),
-                            )
+                            store = finish(i, j, wanted * tile.width + j, const(0, tile.dtype))
+                            prefetch_epilogue(e, store, (i, share.first_row, share.batch))
 
                 self.multiplier.emit(
                     e, share.batch, panel, share.rows, self.rows, left, finish, start_row
@@ -116,9 +114,10 @@ class Blocks:
                 each_panel(e, share, panel, multiply)
 
         matrices = sizes.product(product.batch)
-        flops = 2 * tile.run * matrices * self.rows * self.depth * product.columns
+        flops = 2 * tile.instruction.depth * matrices * self.rows * self.depth * product.columns
         cycles = matrices * tile.cycles(self.rows, self.depth + 4, product.columns)
-        buffers = [self.turn, *self.multiplier.scratch, *[self.block] * self.gathers, *memory]
+        gathered = [self.block] if self.gathers else []
+        buffers = [self.turn, *self.multiplier.scratch, *gathered, *memory]
         self.plan.stages.append(Stage(self.split.tasks, cycles, body, buffers, flops))
 
     def index(self, share: Share, i: Size, column: Size) -> Shape:

@@ -19,7 +19,7 @@ from ...kernel import flat
 from ...plan import Plan, scratch
 from ..loops import fill
 from .blocks import Blocks, Multiply
-from .multiplier import send_for
+from .multiplier import prefetch_epilogue
 from .products import matmul_product, sole_anchor
 from .split import Share
 
@@ -62,7 +62,7 @@ def gated(plan: Plan) -> bool:
 
         with e.loop(sizes.minimum(share.rows, _FETCHED_ROWS)) as row:
             for store in cell(row, tile.lines()):
-                send_for(e, store, first)
+                prefetch_epilogue(e, store, first)
         with e.loop(columns // units) as gate:
             multiply(gate * blocks.split.panels + panel, lambda i, j, _: sums[i, gate, j])
         with e.loop(share.rows) as row:

@@ -21,7 +21,7 @@ from ..loops import fill, materialize
 from .multiplier import Multiplier
 from .panels import panels
 from .panels.layout import Layout, Panels
-from .panels.nonconstant import turned
+from .panels.nonconstant import transposed
 from .products import Product, sole_anchor
 from .tile import Tile
 
@@ -86,7 +86,7 @@ def _panels(plan: Plan, node: Node, tile: Tile) -> Panels | None:
     if plan.kernel.is_constant(node.operands[1]):
         return panels(plan, node, layout, tile, None)
     shape = (sizes.ceil_divide(b.shape[1], tile.width), b.shape[0], tile.width)
-    return turned(plan, b, layout, tile, shape)
+    return transposed(plan, b, layout, tile, shape)
 
 
 def _sort(plan: Plan, choices: Formula, groups: Size, most_rows: int) -> _Sorted:

@@ -1,85 +1,71 @@
-"""How a product of integers is multiplied: as pairs of int16, or as fours of bytes."""
+"""Products of bytes, which are faster than those of int16 where an instruction takes them."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from onnxkiln_passes.ir import sizes
-from onnxkiln_passes.ir.dtypes import I8, I16, U8, DType
-from onnxkiln_passes.ir.expr import Apply, Const, Expr, Formula, When, const, grid
+from onnxkiln_passes.ir.dtypes import I8, I16
+from onnxkiln_passes.ir.expr import Apply, Const, Expr, Formula, When, grid
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Counter
 
 from ...emit.lanes import guess
-from ...instructions.byte_sums import STEP_TIMES
+from ...instructions import available
+from ...instructions.instruction import Instruction
 from ...plan import Plan
-from ...target import ARM
+
+_SAMPLED_LANES = 8  # The vectors for which the weights' headroom is stated.
 
 
 @dataclass(frozen=True)
 class Bytes:
     """The left operand plus `offset` is a byte. Each sum starts by taking back what that adds."""
 
-    dtype: DType
+    instruction: Instruction
     offset: Expr
-    group: int  # How many steps are added up in 16 bits, or 0 if the CPU widens each.
-
-    @property
-    def time(self) -> float:
-        """Against that of pairs."""
-        return STEP_TIMES[self.group] if self.group else 0.5
 
     def of(self, left: Formula) -> Formula:
-        return Formula(
-            self.dtype, left.shape, lambda i: (left.element(i) + self.offset).astype(self.dtype)
-        )
+        dtype = self.instruction.left or I8
+        return Formula(dtype, left.shape, lambda i: (left.element(i) + self.offset).astype(dtype))
 
 
 def as_bytes(plan: Plan, node: Node) -> Bytes | None:
-    kernel, target = plan.kernel, plan.target
-    left = kernel.operands(node)[0]
-    if kernel.byte_group is None or (offset := _offset(left.element(grid(left.shape)))) is None:
+    left, headroom = plan.kernel.operands(node)[0], plan.kernel.byte_group
+    if headroom is None or (offset := _offset(left.element(grid(left.shape)))) is None:
         return None
-    dtype, group = I8 if target.triple == ARM else U8, 0
-    if not target.sums_bytes:
-        # A wider step more often holds a large weight.
-        group = kernel.byte_group // max(1, target.lanes() // 8)
-        if not group or "ssse3" not in target.features:
-            return None
-        group = math.gcd(group, guess(sizes.ceil_divide(node.operands[1].shape[-2], 4)))
-    return Bytes(dtype, offset + dtype.limits[0], group)
+    # A wider vector more often holds a large weight.
+    headroom //= max(1, plan.target.lanes() // _SAMPLED_LANES)
+
+    def suits(each: Instruction) -> bool:
+        steps = guess(sizes.ceil_divide(node.operands[1].shape[-2], each.depth))
+        return each.right is I8 and each.narrow_steps <= headroom and steps % each.steps == 0
+
+    best = min(filter(suits, available(plan.target)), key=lambda each: each.time, default=None)
+    return Bytes(best, offset + best.left.limits[0]) if best and best.left else None
 
 
 def _offset(value: Expr) -> Expr | None:
     """One number that brings every element, and a padding of zeros, into 0 to 255."""
-    low, high = span(value)
-    if max(high, 0) - min(low, 0) <= 255:
-        return const(-min(low, 0), I16)
     match value:
         case When(_, inside, outside) if span(outside) == (0, 0):
             return _offset(inside)
-        case Apply("sub", _, (level, zero)) if not any(isinstance(s, Counter) for s in zero.free):
-            ends = (*span(level), *span(zero))
-            return zero - min(ends) if max(ends) - min(ends) <= 255 else None
+        case Apply("center", _, (_, zero)) if not any(isinstance(s, Counter) for s in zero.free):
+            return zero.astype(I16) - zero.dtype.limits[0]
     return None
 
 
 def span(value: Expr) -> tuple[float, float]:
-    """Bounds on an integer, from the types that it is made of."""
-    low, high = limits = value.dtype.limits
+    """Bounds on an operand of an integer product."""
     match value:
         case Const():
-            low = high = value.array.item()
+            return value.array.item(), value.array.item()
         case When(_, inside, outside):
-            low, high = (
-                pick(*ends) for pick, ends in zip((min, max), zip(span(inside), span(outside)))
-            )
-        case Apply("cast", _, (source,)):
-            low, high = span(source)
-        case Apply("sub", _, (a, b)):
-            low, high = (x - y for x, y in zip(span(a), reversed(span(b))))
-    return (low, high) if limits[0] <= low <= high <= limits[1] else limits
+            lows, highs = zip(span(inside), span(outside))
+            return min(lows), max(highs)
+        case Apply("center", _, (level, zero)):
+            return span(level)[0] - span(zero)[1], span(level)[1] - span(zero)[0]
+    return value.dtype.limits
 
 
 def magnitude(value: Expr) -> float:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
+from typing import Any
 
 from onnxkiln_passes.ir import sizes
-from onnxkiln_passes.ir.expr import Expr, Load, Lookup, grid
+from onnxkiln_passes.ir.expr import Buffer, Expr, Load, Lookup, grid
 from onnxkiln_passes.ir.graph import Node, Value
 from onnxkiln_passes.ir.sizes import Counter, Quotient, Shape, Size
 from onnxkiln_passes.ir.term import free_symbols, walk
@@ -15,15 +16,15 @@ from ...emit.emitter import Emitter
 from ...emit.lanes import cost, guess, loads_in
 from ...kernel import Kernel
 from ...plan import Plan, byte_size, scratch
+from .panels.layout import Row
 from .products import Product
 from .split import prefetcher
-from .tile import Operands, Rows
+from .tile import Operands, Right, Rows
 
 _INLINED_COST = 12  # A longer epilogue runs in a loop over the tile's rows, to keep the code small.
-_ROWS_WORTH_UNPACKING = 4
 _PREFETCHED_BYTES = 64 << 10
 
-Left = Callable[[Size], Callable[[Shape], Expr]]  # By row within the block, then step.
+Left = Callable[[Size], Row]  # By row within the block.
 Finish = Callable[[Size, Size, Size, Expr], tuple[Load, Expr]]  # By row, column in tile, column.
 
 
@@ -39,8 +40,8 @@ def _is_linear(address: Size) -> bool:
     return not any(isinstance(symbol, Counter) for term in costly for symbol in term.free)
 
 
-def send_for(e: Emitter, store: tuple[Load, Expr], row: object) -> None:
-    """What an epilogue touches in a row may be in another core's cache, so that is asked early."""
+def prefetch_epilogue(e: Emitter, store: tuple[Load, Expr], row: object) -> None:
+    """What an epilogue touches in a row may be in another core's cache, so it is prefetched."""
     place, value = store
     for load in (place, *loads_in(value)):
         # The row or column may not exist, so an index must not be looked up for it.
@@ -54,13 +55,11 @@ class Multiplier:
         """Panels take their turns across the columns' equal `parts` first."""
         self.parts = parts
         self.product, self.inline, self.depth = product, inline, sizes.product(product.depth)
-        # Pairs take their weights slowly enough for the hardware's own prefetcher.
-        streams = (
-            guess(byte_size(product.right.stream)) > _PREFETCHED_BYTES and product.tile.run != 2
-        )
+        is_long = guess(byte_size(product.right.stream)) > _PREFETCHED_BYTES
+        streams = is_long and product.tile.instruction.needs_prefetch
         self.prefetches = plan.knob("prefetch", streams, (False, True))
         self.decoded = scratch("decoded", product.tile.dtype, self.depth, product.tile.width)
-        self.scratch = [self.decoded] if product.right.unpack else []
+        self.scratch = [self.decoded] if product.right.unpacks else []
 
     def left_in_place(self, e: Emitter, batch: Shape, first: Size) -> Left:
         product = self.product
@@ -93,7 +92,7 @@ class Multiplier:
         start_row: Callable[[Size], None],
     ) -> None:
         """`count` rows, a number that differs from `counts` only by whole tiles."""
-        product, tile = self.product, self.product.tile
+        product = self.product
         number = e.index(product.matrix(batch) * product.across + panel)
         part = product.across // self.parts
         in_last_part = 1 if self.parts == 1 else sizes.less(product.across, panel + part + 1)
@@ -105,37 +104,45 @@ class Multiplier:
                     finish(row, j, column, sums(j)) for row, sums in rows for j, column in columns
                 )
 
-            tile.each_column(e, panel, product.columns, cells)
+            product.tile.each_column(e, panel, product.columns, cells)
 
-        def started(row: Size) -> Callable[[Shape], Expr]:
-            start_row(row)
-            return left(row)
+        sweep = _Sweep(self, e, count, counts, left, start_row, store, following)
+        product.right.multiply(e, number, sweep)
 
-        def sweep(right: Callable[[Shape, Size], Expr], count: Size, counts: Size) -> None:
-            ahead = (
-                prefetcher(e, product.right.stream, following, count, self.depth, tile)
-                if self.prefetches
-                else None
+
+@dataclass
+class _Sweep:
+    """A `Sweep` for the panels to call."""
+
+    multiplier: Multiplier
+    e: Emitter
+    count: Size
+    counts: Size
+    left: Left
+    start_row: Callable[[Size], None]
+    store: Callable[[Rows], None]
+    next_panel: Size
+
+    def in_tiles(self, right: Right, *, one_row: bool = False, **hooks: Any) -> None:
+        multiplier, product = self.multiplier, self.multiplier.product
+        count, counts = (1, 1) if one_row else (self.count, self.counts)
+        if multiplier.prefetches:
+            hooks["prefetch"] = prefetcher(
+                self.e, product.right.stream, self.next_panel, count, multiplier.depth, product.tile
             )
-            operands = Operands(product.depth, started, right, ahead)
-            operands = product.right.complete(e, number, operands)
-            tile.sweep(e, count, counts, operands, store, inline=self.inline)
 
-        def unpacked() -> None:
-            assert product.right.unpack
-            product.right.unpack(e, number, self.decoded)
-            sweep(lambda k, j: self.decoded[sizes.ravel(k, product.depth), j], count, counts)
+        def started(row: Size) -> Row:
+            self.start_row(row)
+            return self.left(row)
 
-        def row_by_row() -> None:
-            assert product.right.dot
-            with e.loop(count) as row:
-                store([(row, product.right.dot(e, number, left(row)))])
+        operands = Operands(product.depth, started, right, **hooks)
+        product.tile.sweep(self.e, count, counts, operands, self.store, inline=multiplier.inline)
 
-        if product.right.dot:
-            e.choose([count - _ROWS_WORTH_UNPACKING], unpacked, row_by_row)
-        elif not (element := product.right.element):
-            unpacked()
-        elif product.right.unpack:
-            e.choose([count - 2], unpacked, lambda: sweep(partial(element, number), 1, 1))
-        else:
-            sweep(partial(element, number), count, counts)
+    def unpacked(self, unpack: Callable[[Buffer], None]) -> None:
+        decoded, depth = self.multiplier.decoded, self.multiplier.product.depth
+        unpack(decoded)
+        self.in_tiles(lambda k, column: decoded[sizes.ravel(k, depth), column])
+
+    def row_by_row(self, dot: Callable[[Row], Callable[[Size], Expr]]) -> None:
+        with self.e.loop(self.count) as row:
+            self.store([(row, dot(self.left(row)))])

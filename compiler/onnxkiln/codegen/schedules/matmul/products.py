@@ -7,13 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from onnxkiln_passes.ir import primitives, sizes
-from onnxkiln_passes.ir.dtypes import I16, I32
+from onnxkiln_passes.ir.dtypes import I32
 from onnxkiln_passes.ir.expr import Formula, Load, Lookup, const, grid
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 from onnxkiln_passes.ir.term import walk
 
 from ...emit.lanes import counters_in, is_dense, loads_in
+from ...instructions import for_types
 from ...kernel import flat
 from ...plan import Plan
 from ..loops import fill, materialize
@@ -44,7 +45,9 @@ class Product:
         return sizes.ceil_divide(self.columns, self.tile.width)
 
     def with_addressable_left(self, plan: Plan) -> Product:
-        return dataclasses.replace(self, left=addressable(plan, self.left, self.tile.run))
+        return dataclasses.replace(
+            self, left=addressable(plan, self.left, self.tile.instruction.depth)
+        )
 
 
 def sole_anchor(plan: Plan, op: object) -> Node | None:
@@ -55,9 +58,9 @@ def sole_anchor(plan: Plan, op: object) -> Node | None:
 
 def _sides(plan: Plan, node: Node, left: Formula, layout: Layout) -> tuple[Tile, Formula, Panels]:
     bytes_ = as_bytes(plan, node)
-    run, group = (4, bytes_.group) if bytes_ else (2 if left.dtype is I16 else 1, 0)
-    depth = sizes.product(layout.depth)
-    tile = Tile.choose(plan, node.result.dtype, layout.columns, depth, run=run, group=group)
+    sums, depth = node.result.dtype, sizes.product(layout.depth)
+    instruction = bytes_.instruction if bytes_ else for_types(plan.target, left.dtype, sums)
+    tile = Tile.choose(plan, sums, layout.columns, depth, instruction)
     return tile, bytes_.of(left) if bytes_ else left, panels(plan, node, layout, tile, bytes_)
 
 

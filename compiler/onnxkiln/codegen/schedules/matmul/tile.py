@@ -16,8 +16,9 @@ from onnxkiln_passes.ir.expr import Buffer, Expr, const
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...emit.emitter import Emitter
-from ...emit.intrinsics import multiply_add, raw
 from ...emit.lanes import guess, lane_of, lanes_in
+from ...instructions.instruction import Instruction, Issue
+from ...instructions.portable import MULTIPLY_ADD
 from ...plan import Plan
 
 _IN_FLIGHT = 8  # Independent sums that keep the multipliers busy: their latency times their number.
@@ -26,8 +27,8 @@ _SHORT_DEPTH = 32
 LONG_DEPTH, BLOCK_DEPTH = 4608, 1024  # A longer float sum is added up in blocks.
 _IN_STEP = 12  # Vectors that hide the latency of an activation.
 _LINE = 64
-_ONES = 0x0001_0001
 
+Right = Callable[[Shape, Size], Expr]  # By step and column.
 Step = tuple[Shape, Callable[[Size], Expr]]
 Rows = Sequence[tuple[Size, Callable[[Size], Expr]]]  # Each row's number, and its sums by column.
 
@@ -38,7 +39,7 @@ class Operands:
 
     depth: Shape
     left: Callable[[Size], Callable[[Shape], Expr]]  # Called as a tile starts, for each row.
-    right: Callable[[Shape, Size], Expr]
+    right: Right
     # Called every few steps with the tile's number and the step, to start reading later data.
     prefetch: Callable[[Size, Size], None] | None = None
     start: Callable[[Size], Expr] | None = None  # Where a column's sums begin, if not at zero.
@@ -52,43 +53,45 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
-    unroll: int = 4
-    run: int = 1  # A step takes this many elements of each operand: two int16, or four bytes.
-    group: int = 0  # As that of `Bytes`.
+    unroll: int = 4  # Steps in a loop's turn.
+    instruction: Instruction = MULTIPLY_ADD
     together: int = 1  # Rows that go through a long epilogue in step.
 
     @staticmethod
     def choose(
-        plan: Plan, dtype: DType, columns: Size, depth: Size, *, run: int = 1, group: int = 0
+        plan: Plan,
+        dtype: DType,
+        columns: Size,
+        depth: Size,
+        instruction: Instruction = MULTIPLY_ADD,
     ) -> Tile:
         """The tile that fills the registers and wastes the fewest columns."""
         lanes, registers = plan.target.lanes(dtype.itemsize), plan.target.registers
+        choices = (2, 3, 1) if registers == 16 else (4, 3, 2, 1)
 
-        def rows(vectors: int) -> int:
-            free = registers - 1 - (run == 2 or group > 0) - 2 * (group == 1) - vectors
-            return min(free // vectors // (1 + (group > 1)), 12 if registers > 16 else 8)
+        def most_rows(vectors: int) -> int:
+            held = instruction.spare_registers + vectors * instruction.registers_a_vector
+            fitting = (registers - held) // (vectors * instruction.registers_a_sum)
+            rows = min(fitting, 12 if registers > 16 else 8)
+            return rows - rows % instruction.rows
 
         def price(vectors: int) -> float:
-            loads_a_product = (rows(vectors) + vectors) / (rows(vectors) * vectors)
-            padded = sizes.ceil_divide(max(1, guess(columns)), vectors * lanes) * vectors
-            return guess(padded) * (max(1, loads_a_product * 1.1) + 0.01 * (vectors == 3))
+            loads_a_product = (most_rows(vectors) + vectors) / (most_rows(vectors) * vectors)
+            padded_vectors = sizes.ceil_divide(max(1, guess(columns)), vectors * lanes) * vectors
+            uneven_width = 0.01 * (vectors == 3)
+            return guess(padded_vectors) * (max(1, loads_a_product * 1.1) + uneven_width)
 
-        choices = (2, 3, 1) if registers == 16 else (4, 3, 2, 1)
         vectors = plan.knob("tile_vectors", min(choices, key=price), choices)
+        heights = range(max(1, most_rows(vectors) - 2), most_rows(vectors) + 1)
         # Over a short depth, a smaller tile's stores overlap better with the next one's sums.
-        short = (registers, vectors, group) == (16, 2, 0) and sizes.at_most(depth, _SHORT_DEPTH)
-        heights = range(max(1, rows(vectors) - 2), rows(vectors) + 1)
+        crowded = (registers, vectors) == (16, 2) and not instruction.narrow_steps
+        short = crowded and sizes.at_most(depth, _SHORT_DEPTH)
         height = plan.knob("tile_rows", heights[0 if short else -1], heights)
+        is_fixed = instruction.narrow_steps or instruction.steps > 1
+        issues = 1 if is_fixed else plan.knob("unroll", instruction.unroll, (1, 2, 4, 8))
+        together = plan.knob("epilogue_rows", min(_IN_STEP // vectors, height), (1, 2, 3, 4, 6))
         return Tile(
-            dtype,
-            height,
-            vectors,
-            lanes,
-            # Unrolled integer sums get reordered by LLVM, which then runs out of registers.
-            group or plan.knob("unroll", 4 if run == 1 else 1, (1, 2, 4, 8)),
-            run,
-            group,
-            plan.knob("epilogue_rows", min(_IN_STEP // vectors, height), (1, 2, 3, 4, 6)),
+            dtype, height, vectors, lanes, issues * instruction.steps, instruction, together
         )
 
     @property
@@ -110,12 +113,13 @@ class Tile:
         """Where along its depth the left operand holds a vector of steps."""
         lane = lane_of(steps)
         first, width = (steps - lane.size, lane.width) if lane else (steps, 1)
-        return self.run * first + lanes_in(self.run * width)
+        return self.instruction.depth * first + lanes_in(self.instruction.depth * width)
 
     def joined(self, e: Emitter, value: Expr, elements: Size) -> Expr:
         """The value at such `elements`, with one lane for each step."""
-        lane = lane_of(elements)
-        return e.reinterpret(value, lane.width, self.dtype) if lane and self.run > 1 else value
+        if self.instruction.depth == 1 or not (lane := lane_of(elements)):
+            return value
+        return e.reinterpret(value, lane.width, self.dtype)
 
     def each_column(
         self,
@@ -158,9 +162,8 @@ class Tile:
         """
         leftovers = self._leftovers(counts)
         # Too short a tile waits on its sums, so it takes rows from the last whole one.
-        short = [
-            n for n in leftovers if n * self.vectors < _IN_FLIGHT * 3 // 4 and 2 * n < self.rows
-        ]
+        stalling = [n for n in leftovers if n * self.vectors < _IN_FLIGHT * 3 // 4]
+        short = [n for n in stalling if 2 * n < self.rows]
         borrows = (
             sizes.less(self.rows, count)
             * sizes.less(0, count % self.rows)
@@ -173,12 +176,8 @@ class Tile:
                 self._run(
                     e, number, number * self.rows, self.rows, [self.rows], operands, store, inline
                 )
-        heights = {
-            (self.rows + n + odd) // 2
-            for n in short
-            for odd in (0, 1)
-            if not sizes.at_most(counts, self.rows)
-        }
+        may_borrow = not sizes.at_most(counts, self.rows)
+        heights = {(self.rows + n + odd) // 2 for n in short for odd in (0, 1) if may_borrow}
         heights |= {n for n in leftovers if n not in short or not sizes.at_most(self.rows, count)}
         if heights:
             left = e.index(count - whole * self.rows)
@@ -207,7 +206,7 @@ class Tile:
         results = e.local(self.dtype, max(heights), self.width)
 
         def multiply(height: int) -> None:
-            for i, sums in enumerate(self._multiply(e, number, first, height, operands)):
+            for i, sums in zip(range(height), self._multiply(e, number, first, height, operands)):
                 for column, value in zip(self.columns(), sums):
                     e.store(results[i, column], value)
 
@@ -234,45 +233,43 @@ class Tile:
         self, e: Emitter, number: Size, first: Size, height: int, operands: Operands
     ) -> list[list[Expr]]:
         e.free_vector_registers()
+        instruction, columns = self.instruction, self.columns()
         lefts = [operands.left(first + i) for i in range(height)]
-        chains = (
-            1 if self.group else min(self.unroll, max(1, _IN_FLIGHT // (height * self.vectors)))
+        # A small tile keeps several sums for each result, so that none waits for the one before.
+        chains = min(
+            self.unroll // instruction.steps, max(1, _IN_FLIGHT // (height * self.vectors))
         )
-        sums, halves = (e.local(self.dtype, n, height, self.width) for n in (chains, 1))
-        for chain, i, column in product(range(chains), range(height), self.columns()):
+        height += -height % instruction.rows  # A row that is lacking repeats the last.
+        lefts += lefts[-1:] * (height - len(lefts))
+        sums = e.local(self.dtype, chains, height, self.width)
+        tiles = [[[sums[c, i, j] for j in columns] for i in range(height)] for c in range(chains)]
+        for chain, i, column in product(range(chains), range(height), columns):
             start = operands.start(column) if operands.start and not chain else const(0, self.dtype)
             e.store(sums[chain, i, column], start)
 
-        def step(k: Shape, right: Callable[[Size], Expr], n: int, group: int) -> None:
-            rights = [e.let(right(column)) for column in self.columns()]
-            for i in range(height):
-                a = e.let(lefts[i](k))
-                for column, b in zip(self.columns(), rights):
-                    total, half = sums[n % chains, i, column], halves[0, i, column]
-                    if not group:
-                        e.store(total, self._multiply_add(a, b, total))
-                        continue
-                    pair = raw("dot_bytes", a, b)
-                    e.store(half, raw("add_pairs", half, pair) if n % group else pair)
-                    if (n + 1) % group == 0:
-                        e.store(total, total + raw("dot_pairs", half, const(_ONES, self.dtype)))
+        def issue(instruction: Instruction, steps: Sequence[Step], chain: int) -> None:
+            def left(row: int, step: int) -> Expr:
+                return e.let(lefts[row](steps[step][0]))
 
+            def right(step: int) -> list[Expr]:
+                return [e.let(steps[step][1](column)) for column in columns]
+
+            instruction.emit(e, Issue(left, right, tiles[chain], self.lanes))
+
+        instruction.shuffle_sums(e, tiles[0])
         for corner, depth in self._blocks(e, operands.depth, sums):
-            for steps in self.steps(e, depth):
-                for n, within in enumerate(steps):
-                    k = tuple(map(add, corner, within))
+            for unrolled in self.steps(e, depth):
+                places = [tuple(map(add, corner, within)) for within in unrolled]
+                for n in range(0, len(places), instruction.steps):
+                    taken = places[n : n + instruction.steps]
                     if operands.prefetch and n % 2 == 0 and height > 1:
-                        operands.prefetch(number, sizes.ravel(k, operands.depth))
-                    step(k, partial(operands.right, k), n, self.group)
-        for k, right in operands.further() if operands.further else ():
-            step(k, right, 0, min(self.group, 1))
-        return [
-            [
-                reduce(add, (sums[chain, i, column] for chain in range(chains)))
-                for column in self.columns()
-            ]
-            for i in range(height)
-        ]
+                        for k in taken[::2]:
+                            operands.prefetch(number, sizes.ravel(k, operands.depth))
+                    issue(instruction, [(k, partial(operands.right, k)) for k in taken], n % chains)
+        instruction.shuffle_sums(e, tiles[0])
+        for step in operands.further() if operands.further else ():
+            issue(instruction.one_step or instruction, [step], 0)
+        return [[reduce(add, parts) for parts in zip(*rows)] for rows in zip(*tiles)]
 
     def _blocks(self, e: Emitter, depth: Shape, sums: Buffer) -> Iterator[tuple[Shape, Shape]]:
         """Opens loops over the blocks of a long float sum, and yields each one's start and shape.
@@ -301,16 +298,9 @@ class Tile:
         for cell in cells:
             e.store(sums[cell], totals[cell])
 
-    def _multiply_add(self, left: Expr, right: Expr, total: Expr) -> Expr:
-        if self.run == 4:
-            return raw("add_dot_bytes", total, left, right)
-        if self.run == 2:
-            return total + raw("dot_pairs", left, right)
-        return multiply_add(left, right, total)
-
     def in_steps(self, shape: Shape) -> Shape:
         """A shape whose last axis is summed."""
-        return (*shape[:-1], sizes.ceil_divide(shape[-1], self.run))
+        return (*shape[:-1], sizes.ceil_divide(shape[-1], self.instruction.depth))
 
     def steps(self, e: Emitter, depth: Shape) -> Iterator[list[Shape]]:
         """Opens loops over `depth`, and in each yields the indices to unroll."""

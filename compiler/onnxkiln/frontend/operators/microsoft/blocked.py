@@ -10,6 +10,7 @@ from onnxkiln_passes.ir import control, ops, sizes
 from onnxkiln_passes.ir.dtypes import F32, I32, I64, U8
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
+from onnxkiln_passes.ir.quantization import dequantize_nibbles
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...narrow_types import decode
@@ -44,13 +45,14 @@ def dequantized(
     n, k = shape
     blocks = sizes.ceil_divide(k, block_size) if block_size else 1
 
-    def per_weight(per_block: Value) -> Value:
-        if per_block.rank == 0:
-            return per_block.astype(F32)
-        per_block = ops.reshape(per_block, (n, blocks)).astype(F32)
-        if groups is not None:
-            return ops.gather(per_block, ops.narrow(groups, 0, 0, k), axis=1)
-        return repeat_blocks(per_block, 1, block_size, k) if block_size else per_block
+    def per_block(x: Value) -> Value:
+        return (ops.reshape(x, (n, blocks)) if x.rank else x).astype(F32)
+
+    def per_weight(x: Value) -> Value:
+        x = per_block(x)
+        if x.rank and groups is not None:
+            return ops.gather(x, ops.narrow(groups, 0, 0, k), axis=1)
+        return repeat_blocks(x, 1, block_size, k) if x.rank and block_size else x
 
     def unpacked(rows: Value, held: Size, count: Size) -> Value:
         rows = ops.reshape(rows, (n, sizes.ceil_divide(held * bits, 8)))
@@ -58,13 +60,13 @@ def dequantized(
 
     if zeros is not None and zeros.dtype is U8:
         zeros = unpacked(zeros, blocks, blocks)
+    if bits == 4 and block_size and block_size % 2 == 0 and groups is None:
+        rows = ops.reshape(packed, (n, blocks * block_size // 2))
+        centers = ops.constant(8, F32) if zeros is None else per_block(zeros)
+        return dequantize_nibbles(rows, centers, per_block(scales), block=block_size, columns=k)
     centre = 2 ** (bits - 1) if zeros is None else per_weight(zeros)
     levels = unpacked(packed, blocks * block_size or k, k)
     return (levels.astype(F32) - centre) * per_weight(scales)
-
-
-def _product(a: Value, weights: Value) -> Value:
-    return ops.demote(ops.matmul(ops.widen(a), weights), a.dtype)
 
 
 @converts("MatMulNBits", domain=DOMAIN)
@@ -90,7 +92,7 @@ def matmul_n_bits(
         return plus(ops.full((*a.shape[:-1], n), 0, a.dtype), bias)
     require(block_size > 0, "block_size must be positive")
     weights = dequantized(packed, scales, zeros, (n, k), bits, block_size, groups)
-    return plus(_product(a, ops.swap_last(weights)), bias)
+    return plus(ops.matmul(a, ops.swap_last(weights)), bias)
 
 
 @converts("MatMulBnb4", domain=DOMAIN)
@@ -123,7 +125,7 @@ def matmul_bnb4(
     scales = ops.reshape(repeat_blocks(scales, 0, block_size // run, n * k // run), (n, k // run))
     weights = _level(codes.astype(I32), _BNB4_LEVELS[quant_type])
     weights *= repeat_blocks(precomputed(scales).astype(F32), 1, run, k)
-    return _product(a, ops.swap_last(weights) if trans_b else weights)
+    return ops.matmul(a, ops.swap_last(weights) if trans_b else weights)
 
 
 def _level(codes: Value, levels: Sequence[float]) -> Value:

@@ -118,7 +118,7 @@ def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
         images * math.prod(extents), math.prod(lengths) * channels, 1 if exact else 4
     )
     if bytes_ := as_bytes(plan, node):
-        direct *= bytes_.time
+        direct *= bytes_.instruction.time
     if exact:  # Only the smallest patch needs no fractions but halves.
         fitting = [axes for axes in fitting if all((a.points, a.pieces) == (4, 1) for a in axes)]
     ranked = {_label(a): a for a in sorted(fitting, key=cycles)[:4] if cycles(a) < 1.5 * direct}

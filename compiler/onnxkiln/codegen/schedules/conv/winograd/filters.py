@@ -33,7 +33,7 @@ class Filters:
         self.plan, self.tile = plan, tile
         *_, channels, columns = static(node.operands[1].shape)
         self.points = math.prod(axis.points for axis in axes)
-        self.depth = channels * math.prod(axis.pieces for axis in axes) // tile.run
+        self.depth = channels * math.prod(axis.pieces for axis in axes) // tile.instruction.depth
         self.across = guess(sizes.ceil_divide(columns, tile.width))
         self.bytes = 4 * self.across * self.points * self.depth * tile.width
         self.block = tile.rows * plan.knob(

@@ -15,6 +15,7 @@ from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ....emit.emitter import Emitter
 from ....emit.lanes import cost, guess, lane_of, lanes_in
+from ....instructions import for_types
 from ....plan import Plan, Stage, scratch
 from ...loops import materialize
 from ...matmul.products import has_dense_rows
@@ -49,7 +50,8 @@ class Patches:
         dtype = node.result.dtype
         self.exact = dtype is not F32
         depth = node.operands[1].shape[-2] * math.prod(axis.pieces for axis in axes)
-        self.tile = Tile.choose(plan, dtype, self.columns, depth, run=1 + self.exact)
+        instruction = for_types(plan.target, node.operands[0].dtype, dtype)
+        self.tile = Tile.choose(plan, dtype, self.columns, depth, instruction)
         self.grid = (batch, *(axis.patches(size) for axis, size in zip(self.axes, self.space)))
         self.filters = Filters(plan, node, self.axes, self.tile)
         self.input = self._input()
@@ -102,7 +104,14 @@ class Patches:
                     self._finish(e, row, self._corner(e, first + row), panel)
 
         cycles = self.filters.points * tile.cycles(count, self.filters.depth + 8, self.columns)
-        flops = 2 * tile.run * self.filters.points * count * self.filters.depth * self.columns
+        flops = (
+            2
+            * tile.instruction.depth
+            * self.filters.points
+            * count
+            * self.filters.depth
+            * self.columns
+        )
         memory = [self.filters.patches, self.filters.products]
         memory += [self.even, self.direct.pixels] if self.direct else []
         self.plan.stages.append(Stage(split.tasks, cycles, body, memory, flops))
@@ -128,7 +137,7 @@ class Patches:
 
     def _transform_input(self, e: Emitter, row: Size, corner: Shape) -> None:
         source, rules = self.input.values, [axis.rule for axis in self.axes]
-        channels, space = source.shape[-1] // self.tile.run, source.shape[1:-1]
+        channels, space = source.shape[-1] // self.tile.instruction.depth, source.shape[1:-1]
         pieces = [axis.pieces for axis in self.input.axes]
         with e.loops(pieces) as piece:
             start = sizes.ravel(piece, pieces) * channels

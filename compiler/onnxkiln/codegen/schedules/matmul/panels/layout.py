@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from onnxkiln_passes.ir.expr import Buffer, Expr
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ....emit.emitter import Emitter
-from ..tile import Operands
+from ..tile import Right
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,32 @@ class Layout:
     columns: Size
 
 
+Row = Callable[[Shape], Expr]  # A row of the left operand, by step.
+
+
+class Sweep(Protocol):
+    """Some rows of the left operand, waiting to be multiplied by one panel."""
+
+    count: Size
+
+    def in_tiles(self, right: Right, *, one_row: bool = False, **hooks: Any) -> None:
+        """Multiplies them all. `hooks` are further fields of the tile's `Operands`."""
+
+    def unpacked(self, unpack: Callable[[Buffer], None]) -> None:
+        """The same, after `unpack` has written the panel to a buffer of `[steps, width]`."""
+
+    def row_by_row(self, dot: Callable[[Row], Callable[[Size], Expr]]) -> None:
+        """With no tile: `dot` gives a row's sums by column."""
+
+
 @dataclass(frozen=True)
 class Panels:
     """Panels are numbered by batch, then group, then first column."""
 
-    # By panel, step and column within the panel. Without it, a tile needs `unpack`.
-    element: Callable[[Size, Shape, Size], Expr] | None
-    stream: Buffer  # The largest buffer behind it, whose first axis counts panels.
-    # Where reading `element` is costly: writes a panel to `[steps, width]`, for many rows to use.
-    unpack: Callable[[Emitter, Size, Buffer], None] | None = None
-    # For a row or two, instead of unpacking: a panel times a row, as sums by column.
-    dot: Callable[[Emitter, Size, Callable[[Shape], Expr]], Callable[[Size], Expr]] | None = None
-    # Completes a tile's operands for a panel.
-    complete: Callable[[Emitter, Size, Operands], Operands] = lambda _, __, operands: operands
+    stream: Buffer  # The largest buffer behind them, whose first axis counts panels.
+    multiply: Callable[[Emitter, Size, Sweep], None]  # By panel.
+    unpacks: bool = False  # Whether a sweep may need a buffer to unpack into.
+    always_unpacks: bool = False
 
 
 def arrange_panels(array: Array, view: tuple[int, ...], width: int, run: int, dtype: str) -> Array:

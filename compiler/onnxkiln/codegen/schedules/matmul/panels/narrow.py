@@ -9,7 +9,8 @@ from itertools import product
 
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.dtypes import I32, U8, Array, DType
-from onnxkiln_passes.ir.expr import Apply, Buffer, Expr, Formula, Load, Lookup, When, apply, grid
+from onnxkiln_passes.ir.expr import Apply, Buffer, Expr, Load, Lookup, When, apply, at_least, grid
+from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Counter, Shape, Size
 from onnxkiln_passes.ir.term import replace, substitute, walk
 
@@ -17,12 +18,16 @@ from ....emit.emitter import Emitter
 from ....emit.lanes import cost, guess, loads_in
 from ....plan import Plan, byte_size
 from ..tile import Tile
-from .layout import Layout, Panels, arrange_leaf
+from .layout import Layout, Panels, Sweep, arrange_leaf
 from .nibbles import IN_A_WORD, Nibbles, arrange_words
 
+_ROWS_WORTH_UNPACKING = 4  # Of four-bit weights. Others are worth it from two.
+_FREE_DECODING = 2  # A load and a cast.
 
-def decoded(plan: Plan, formula: Formula, layout: Layout, tile: Tile) -> Panels | None:
+
+def decoded(plan: Plan, weights: Value, layout: Layout, tile: Tile) -> Panels | None:
     """Weights that a formula widens, as from float16 or int4, stay narrow: its leaves pack."""
+    formula = plan.kernel.formulas[weights]
     index = grid(formula.shape)
     value, column = formula.element(index), sizes.as_symbol(index[-1])
     loads = list(loads_in(value))
@@ -61,7 +66,7 @@ def decoded(plan: Plan, formula: Formula, layout: Layout, tile: Tile) -> Panels 
         return buffers[load.buffer, inner][panel.size, position // run, lane.size]
 
     swaps: dict[Expr, Expr] = {}
-    nibbles = Nibbles.find(value, steps[0]) if len(steps) == 1 and steps[0] else None
+    nibbles = Nibbles.of(plan.kernel, weights, index)
     if nibbles and places[nibbles.source][0] % 4 == 0:
         word = packed(nibbles.source, I32, arrange_words)
         swaps[nibbles.level], swaps[nibbles.source] = nibbles.level_in(word), word
@@ -84,16 +89,31 @@ def decoded(plan: Plan, formula: Formula, layout: Layout, tile: Tile) -> Panels 
             for k, j in product(some, tile.columns()):
                 e.store(into[sizes.ravel(k, layout.depth), j], read(value, at, k, j))
 
-    def dot(e: Emitter, at: Size, row: Callable[[Shape], Expr]) -> Callable[[Size], Expr]:
-        assert nibbles
-        return nibbles.dot(e, tile, row, lambda part, k, j: read(part, at, (k,), j))
+    def multiply_nibbles(nibbles: Nibbles, e: Emitter, at: Size, rows: Sweep) -> None:
+        def read_part(part: Expr, k: Size, column: Size) -> Expr:
+            return read(part, at, (k,), column)
+
+        e.choose(
+            at_least(rows.count, _ROWS_WORTH_UNPACKING),
+            lambda: rows.unpacked(partial(unpack, e, at)),
+            lambda: rows.row_by_row(lambda row: nibbles.dot(e, tile, row, read_part)),
+        )
+
+    def multiply(e: Emitter, at: Size, rows: Sweep) -> None:
+        e.choose(
+            at_least(rows.count, 2),
+            lambda: rows.unpacked(partial(unpack, e, at)),
+            lambda: rows.in_tiles(partial(read, value, at), one_row=True),
+        )
 
     largest = max(buffers.values(), key=lambda buffer: guess(byte_size(buffer)))
     if nibbles:
-        return Panels(None, largest, unpack, dot)
-    return Panels(
-        partial(read, value), largest, unpack if guess(cost(in_panels(value))) > 2 else None
-    )
+        return Panels(
+            largest, partial(multiply_nibbles, nibbles), unpacks=True, always_unpacks=True
+        )
+    if guess(cost(in_panels(value))) > _FREE_DECODING:
+        return Panels(largest, multiply, unpacks=True)
+    return Panels(largest, lambda _, at, rows: rows.in_tiles(partial(read, value, at)))
 
 
 def _in_words(value: Expr) -> Expr:

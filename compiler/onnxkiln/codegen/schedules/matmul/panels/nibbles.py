@@ -12,14 +12,18 @@ from itertools import product
 
 import numpy as np
 
-from onnxkiln_passes.ir.dtypes import F32, I32, U8, Array
-from onnxkiln_passes.ir.expr import Apply, Expr, Load, const, reduce
-from onnxkiln_passes.ir.sizes import Counter, Shape, Size, Symbol
+from onnxkiln_passes.ir import primitives, quantization, sizes
+from onnxkiln_passes.ir.dtypes import F32, I32, Array
+from onnxkiln_passes.ir.expr import Expr, Load, const, reduce
+from onnxkiln_passes.ir.graph import Value
+from onnxkiln_passes.ir.sizes import Counter, Shape, Size
 from onnxkiln_passes.ir.term import substitute
+from onnxkiln_passes.patterns import made_by
 
 from ....emit.emitter import Emitter
 from ....emit.intrinsics import multiply_add
 from ....emit.lanes import guess, loads_in
+from ....kernel import Kernel
 from ..tile import Tile
 from .layout import arrange_leaf
 
@@ -39,30 +43,21 @@ class Nibbles:
     block: int
 
     @staticmethod
-    def find(weight: Expr, k: Symbol) -> Nibbles | None:
-        assert isinstance(k, Counter)
-        match weight:
-            case Apply("mul", _, [Apply("add" | "sub" as sign, _, [cast, amount]), scale]):
-                offset = amount if sign == "add" else -amount
-            case _:
-                return None
-        match cast:
-            case Apply("cast", _, [Apply("and", _, [Apply(_, _, [Load() as byte, _]), _])]):
-                spelled: Expr | None = (
-                    (byte >> const(4 * (k.size % 2), U8)) & 15 if byte.dtype is U8 else None
-                )
-            case _:
-                return None
-        in_order = byte.address == substitute(byte.address, {k: 0}) + k.size // 2
-        if not (in_order and spelled and cast is spelled.astype(F32)):
+    def of(kernel: Kernel, weights: Value, index: Shape) -> Nibbles | None:
+        """For a matrix that the IR states to be of four-bit blocks, along its depth."""
+        flip = made_by(weights, primitives.transpose)
+        source = flip and made_by(flip.operands[0], quantization.dequantize_nibbles)
+        if not source or not isinstance(k := sizes.as_symbol(index[0]), Counter):
             return None
-        for block in (32, 16):
-            within = Counter("within", block)
-            step = Counter("block", k.extent // block).size * block + within.size
-            fixed = all(within not in substitute(x, {k: step}).free for x in (offset, scale))
-            if fixed and k.extent % block == 0:
-                return Nibbles(cast, byte, offset, scale, k, block)
-        return None
+        size = source.attrs["block"]
+        block = next((n for n in (32, 16) if size % n == k.extent % n == 0), None)
+        packed, centers, scales = kernel.operands(source)
+        parts = quantization.nibble_parts(packed, centers, scales, size, index[::-1])
+        byte, level, center, scale = parts
+        if not block or not isinstance(byte, Load):
+            return None
+        in_order = byte.address == substitute(byte.address, {k: 0}) + k.size // 2
+        return Nibbles(level, byte, -center, scale, k, block) if in_order else None
 
     def level_in(self, word: Expr) -> Expr:
         return ((word >> const(4 * (self.k.size % IN_A_WORD), I32)) & 15).astype(F32)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, const, grid, when
 from onnxkiln_passes.ir.sizes import Shape, Size
@@ -11,11 +13,13 @@ from ....emit.transposition import copy_across
 from ....plan import Plan
 from ...loops import fill
 from ..tile import Tile
-from .layout import Layout, Panels
+from .layout import Layout, Panels, Sweep
 
 
-def turned(plan: Plan, formula: Formula, layout: Layout, tile: Tile, shape: Shape) -> Panels | None:
-    """A fed matrix whose columns are contiguous, as `k` is in `q @ k.T`, is turned by each task."""
+def transposed(
+    plan: Plan, formula: Formula, layout: Layout, tile: Tile, shape: Shape
+) -> Panels | None:
+    """Each task transposes a matrix whose columns are contiguous, as in `q @ k.T`."""
     *batch, k, column = index = grid(formula.shape)
     load = formula.element(index)
     if (
@@ -42,20 +46,22 @@ def turned(plan: Plan, formula: Formula, layout: Layout, tile: Tile, shape: Shap
             lambda j, step, x: e.store(into[step, j], x),
         )
 
-    return Panels(None, plan.alias(load.buffer, load.dtype, *shape), unpack)
+    def multiply(e: Emitter, panel: Size, rows: Sweep) -> None:
+        rows.unpacked(partial(unpack, e, panel))
+
+    stream = plan.alias(load.buffer, load.dtype, *shape)
+    return Panels(stream, multiply, unpacks=True, always_unpacks=True)
 
 
 def copied(plan: Plan, formula: Formula, layout: Layout, tile: Tile, shape: Shape) -> Buffer:
     """Adds a stage that packs an operand which only a run knows."""
-    run, across = tile.run, sizes.ceil_divide(layout.columns, tile.width)
+    run, across = tile.instruction.depth, sizes.ceil_divide(layout.columns, tile.width)
     depth = tile.in_steps(layout.depth)
     split = (*layout.batch, layout.groups, across, *depth, tile.width, run)
 
     def element(index: Shape) -> Expr:
-        batch, (group, panel, *taps, k, within, odd) = (
-            index[: len(layout.batch)],
-            index[len(layout.batch) :],
-        )
+        batch = index[: len(layout.batch)]
+        group, panel, *taps, k, within, odd = index[len(layout.batch) :]
         column, step = panel * tile.width + within, k * run + odd
         value = formula[(*batch, *taps, step, group * layout.columns + column)]
         margins = [layout.columns - 1 - column, layout.depth[-1] - 1 - step]

@@ -1,0 +1,88 @@
+"""The integer multiplies of x86-64."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from onnxkiln_passes.ir.dtypes import I8, I16, I32, U8
+from onnxkiln_passes.ir.expr import Expr, const
+
+from ..emit.emitter import Emitter
+from ..emit.intrinsics import intrinsic, raw
+from ..target import X86
+from .byte_sums import STEP_TIMES
+from .instruction import Instruction, Issue, outer_product
+from .portable import PAIRS
+
+_PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_PMADDUBSW = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
+_PAIR_OF_ONES = 0x0001_0001
+
+
+def _pmaddwd(left: Expr, right: Expr, total: Expr, lanes: int) -> Expr:
+    """Where the CPU has VNNI, LLVM joins this and its sum into `vpdpwssd`."""
+    return total + intrinsic(f"x86.{_PMADDWD[lanes]}", I32, (left, I16), (right, I16))
+
+
+def _vpdpbusd(left: Expr, right: Expr, total: Expr, lanes: int) -> Expr:
+    name = f"x86.avx512.vpdpbusd.{32 * lanes}"
+    return intrinsic(name, I32, (total, I32), (left, I8), (right, I8))
+
+
+def _sum_in_16_bits(steps: int, e: Emitter, issue: Issue) -> None:
+    """Adds up pairs of products for a few steps, and only then widens them."""
+    name, narrow = f"x86.{_PMADDUBSW[issue.lanes]}", dict[Expr, Expr]()
+    for step in range(steps):
+        vectors = issue.right(step)
+        for row, totals in enumerate(issue.sums):
+            word = issue.left(row, step)
+            for vector, total in zip(vectors, totals):
+                pairs = intrinsic(name, I16, (word, I8), (vector, I8))
+                narrow[total] = e.let(raw("add_pairs", narrow[total], pairs) if step else pairs)
+                if step == steps - 1:
+                    ones = const(_PAIR_OF_ONES, I32)
+                    e.store(total, _pmaddwd(narrow[total], ones, total, issue.lanes))
+
+
+PMADDWD = replace(PAIRS, name="pmaddwd", emit=outer_product(_pmaddwd), features=frozenset({X86}))
+PMADDUBSW = Instruction(
+    "pmaddubsw",
+    partial(_sum_in_16_bits, 1),
+    frozenset({"ssse3"}),
+    left=U8,
+    right=I8,
+    sums=I32,
+    narrow_steps=1,
+    depth=4,
+    time=STEP_TIMES[1],
+    spare_registers=4,
+)
+PMADDUBSW_RUNS = [
+    replace(
+        PMADDUBSW,
+        name=f"pmaddubsw_{steps}",
+        emit=partial(_sum_in_16_bits, steps),
+        narrow_steps=steps,
+        steps=steps,
+        time=STEP_TIMES[steps],
+        spare_registers=2,
+        registers_a_sum=2,
+        one_step=PMADDUBSW,
+    )
+    for steps in (2, 4)
+]
+VPDPBUSD = [
+    Instruction(
+        "vpdpbusd",
+        outer_product(_vpdpbusd),
+        frozenset({feature}),
+        left=U8,
+        right=I8,
+        sums=I32,
+        depth=4,
+        time=0.5,
+    )
+    for feature in ("avx512vnni", "avxvnni")
+]
+INSTRUCTIONS = (PMADDWD, PMADDUBSW, *PMADDUBSW_RUNS, *VPDPBUSD)
