@@ -29,6 +29,7 @@ NAMES = """
     ReduceSum-all ArgMax CumSum TopK NonZero Softmax Softmax-channels GroupNormalization Transpose
     Transpose-uint8 Concat-last Pad DepthToSpace GatherElements MaxPool QuantizeLinear
 """
+SMMLA = 0x4E80A400
 SCHEDULES = {"matmul", "conv", "winograd", "depthwise", "attention", "loops", "irregular"}
 
 
@@ -46,6 +47,10 @@ def every_schedule():
     cases["MatMulInteger-small"] = Case(
         "MatMulInteger", levels, shifted, np.uint8(3), np.uint8(120)
     )
+    for rows in (1, 3, 9):  # Tiles of odd heights, and weights that leave an excess.
+        few = levels._replace(array=levels.array[:rows])
+        full = (weights(80, 50) * 1e4).astype(int).astype(np.uint8)
+        cases[f"MatMulInteger-{rows}"] = Case("MatMulInteger", few, full, np.uint8(3), np.uint8(90))
     model, feeds = CASES["Relu"](ODD).model(), dict(CASES["Relu"](ODD).feeds)
     for name, case in cases.items():
         model.graph.MergeFrom(compose.add_prefix_graph(case.model().graph, name))
@@ -99,6 +104,7 @@ def runs_here(name):
     [
         ("aarch64", "aarch64", "cortex-a53"),
         ("neoverse-n1", "aarch64", "cortex-a76"),
+        ("neoverse-v1", "aarch64", "max"),
         ("x86-64", "x86_64", "qemu64,-sse3"),
         ("x86-64-v2", "x86_64", "Nehalem"),
     ],
@@ -106,6 +112,9 @@ def runs_here(name):
 def test_an_artifact_runs_on_the_oldest_cpu_of_its_level(tmp_path, name, machine, oldest):
     path = artifact_for(name, tmp_path)
     check(emulated(path, machine, "-cpu", oldest))
+    words = np.frombuffer(Artifact(path).code, "u4", len(Artifact(path).code) // 4)
+    if machine == "aarch64":
+        assert np.any(words & 0xFFE0FC00 == SMMLA) == (name == "neoverse-v1")
     if runs_here(name):
         check(InferenceSession(path).run(None, every_schedule()[1]))
 

@@ -24,7 +24,7 @@ _LEVELS: dict[str, dict[str, tuple[str, ...]]] = {
     X86: {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "x86-64": ()},
     ARM: {"generic": ("neon",)},
 }
-_EXTRAS = {"x86-64-v4": ("avx512vnni",), "x86-64-v3": ("avxvnni",), "generic": ("dotprod",)}
+_EXTRAS = {"x86-64-v4": ("avx512vnni",), "x86-64-v3": ("avxvnni",), "generic": ("dotprod", "i8mm")}
 _ALIASES = {"aarch64": "generic", "arm64": "generic", "x86_64": "x86-64"}
 
 

@@ -2,15 +2,43 @@
 
 from __future__ import annotations
 
-from onnxkiln_passes.ir.dtypes import I8, I32
+from onnxkiln_passes.ir.dtypes import I8, I32, Array
 from onnxkiln_passes.ir.expr import Expr
 
+from ..emit.emitter import Emitter
 from ..emit.intrinsics import intrinsic
-from .instruction import Instruction, outer_product
+from .instruction import Instruction, Issue, Sums, outer_product
 
 
 def _sdot(left: Expr, right: Expr, total: Expr, _: int) -> Expr:
     return intrinsic("aarch64.neon.sdot", I32, (total, I32), (left, I8), (right, I8))
+
+
+def _smmla(e: Emitter, issue: Issue) -> None:
+    """Multiplies two rows by two columns, eight bytes deep, so a vector holds a square of sums."""
+    halves = issue.right(0), issue.right(1)
+    for top in range(0, len(issue.sums), 2):
+        words = [issue.left(top + row, step) for row in (0, 1) for step in (0, 1)]
+        rows = e.permute(words, range(0, 16, 4))
+        for vectors, totals in zip(halves, issue.sums[top : top + 2]):
+            for columns, total in zip(vectors, totals):
+                operands = (total, I32), (rows, I8), (columns, I8)
+                e.store(total, intrinsic("aarch64.neon.smmla", I32, *operands))
+
+
+def _pair_columns(weights: Array) -> Array:
+    """Two steps of four columns become two vectors, each with both steps of two columns."""
+    steps, width, depth = weights.shape
+    split = weights.reshape(steps // 2, 2, width // 4, 2, 2, depth)
+    return split.transpose(0, 3, 2, 4, 1, 5).reshape(weights.shape)
+
+
+def _swap_squares(e: Emitter, sums: Sums) -> None:
+    """Turns two rows of four sums into two squares, or back."""
+    for upper, lower in zip(sums[::2], sums[1::2]):
+        for pair in zip(upper, lower):
+            swapped = [e.permute(pair, lanes) for lanes in ([0, 1, 4, 5], [2, 3, 6, 7])]
+            e.store_all(zip(pair, swapped))
 
 
 SDOT = Instruction(
@@ -23,4 +51,21 @@ SDOT = Instruction(
     depth=4,
     time=0.5,
 )
-INSTRUCTIONS = (SDOT,)
+SMMLA = Instruction(
+    "smmla",
+    _smmla,
+    frozenset({"dotprod", "i8mm"}),
+    left=I8,
+    right=I8,
+    sums=I32,
+    depth=4,
+    steps=2,
+    rows=2,
+    time=0.25,
+    spare_registers=2,
+    registers_a_vector=2,
+    pack=_pair_columns,
+    shuffle_sums=_swap_squares,
+    one_step=SDOT,
+)
+INSTRUCTIONS = (SDOT, SMMLA)
