@@ -91,7 +91,7 @@ def test_a_native_library(tmp_path):
     options.register_custom_ops_library(build(SCALE_SOURCE, tmp_path / "scale.so"))
     check_scale(onnxkiln.InferenceSession(SCALE, options))
     with pytest.raises(errors.Fail, match="Scale takes floats"):
-        options.host_functions()["my::Scale"](np.ones(2, np.int8))
+        options.program_options().functions["my::Scale"](np.ones(2, np.int8))
 
 
 def test_registration_by_function_name(tmp_path):

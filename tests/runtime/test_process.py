@@ -21,9 +21,9 @@ from stand_in import ALLOCATE, ARENA, WEIGHT, feed, open_session
 import onnxkiln
 from onnxkiln.cache.directory import cache_directory
 from onnxkiln.codegen.native.link import SUPPORT, c_compiler, link
-from onnxkiln.export import SOURCES
+from onnxkiln.codegen.native.systems import LINUX
 from onnxkiln_runtime import errors
-from onnxkiln_runtime.system import cpu
+from onnxkiln_runtime.system import cpu, linux
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -199,11 +199,14 @@ def test_only_our_own_variable_chooses_the_linker(monkeypatch):
 def quota_in_c(tmp_path_factory):
     folder = tmp_path_factory.mktemp("quota")
     (folder / "main.c").write_text(
-        '#include "machine.c"\n'
-        "int main(int count, char **words) { return smaller(cpu_quota(words[1], words[2]), 99); }"
+        '#include "os_linux.c"\n'
+        "int main(int count, char **words) {\n"
+        "    int64_t cores = cpu_quota(words[1], words[2]);\n"
+        "    return cores < 99 ? cores : 99;\n"
+        "}"
     )
-    build = [*c_compiler(cpu.triple()), "-O1", f"-I{SUPPORT}", f"-I{SOURCES}", "main.c", "-o", "q"]
-    subprocess.run(build, cwd=folder, check=True)
+    build = [*c_compiler(cpu.triple()), "-O1", f"-I{SUPPORT}", "main.c", "-o", "q"]
+    subprocess.run([*build, *LINUX.link_flags], cwd=folder, check=True)
     return lambda *paths: subprocess.run([folder / "q", *paths]).returncode
 
 
@@ -229,11 +232,11 @@ def test_cgroup_quotas(tmp_path, quota_in_c, groups, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n" if content else "")
     paths = str(tmp_path / "groups"), str(tmp_path)
-    assert min(cpu.cpu_quotas(*paths), default=99) == quota_in_c(*paths) == cores
+    assert min(linux.cpu_quotas(*paths), default=99) == quota_in_c(*paths) == cores
 
 
 def test_arm_features_come_from_the_kernel_where_an_emulator_hides_them(monkeypatch):
     monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "", "", "", "aarch64")))
-    monkeypatch.setattr(cpu, "_description", lambda: {"flags": "sse2 avx2"})
-    monkeypatch.setattr(cpu.libc, "getauxval", {16: 1 << 1 | 1 << 20, 26: 1 << 13}.get)
-    assert cpu.features.__wrapped__() == {"neon", "dotprod", "i8mm"}
+    monkeypatch.setattr(linux, "_description", lambda: {"flags": "sse2 avx2"})
+    monkeypatch.setattr(linux._libc, "getauxval", {16: 1 << 1 | 1 << 20, 26: 1 << 13}.get)
+    assert linux.cpu_features() == {"neon", "dotprod", "i8mm"}

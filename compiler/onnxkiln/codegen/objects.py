@@ -16,7 +16,7 @@ from onnxkiln.cache.directory import cache_directory
 from onnxkiln.cache.files import read_cached, write_cached
 from onnxkiln_passes.ir.graph import Function
 from onnxkiln_passes.ir.text import print_function
-from onnxkiln_runtime.execution.native import memory_file
+from onnxkiln_runtime import system
 from onnxkiln_runtime.system import cpu
 
 from .target import Target
@@ -69,8 +69,9 @@ class ObjectFiles:
 
     def _build(self, functions: Sequence[Tir], opt_level: int, name: str, path: Path) -> Path:
         module = build_module(functions, self.target, opt_level)
-        with open(memory_file(), "rb") as file:  # On a full disk, LLVM would end the process.
-            module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+        file, file_path = system.current.memory_file()  # On a full disk, LLVM ends the process.
+        with file:
+            module.write_to_file(file_path, "o")
             path.write_bytes(content := file.read())
         keep_bytes(name, content)
         return path

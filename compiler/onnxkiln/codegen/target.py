@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import tvm
@@ -60,9 +58,7 @@ def find_target(name: str | None) -> Target:
     cache_bytes = 512 << 10
     if name in (None, "native"):
         triple, available = cpu.triple(), cpu.features()
-        with contextlib.suppress(OSError, ValueError):
-            size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-            cache_bytes = min(max(int(size.strip().removesuffix("K")), 256), 2048) << 10
+        cache_bytes = min(max(cpu.second_level_cache_bytes() or cache_bytes, 256 << 10), 2 << 20)
     else:
         triple, available = _describe(_ALIASES.get(str(name), str(name)))
     if triple not in _LEVELS:

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from string import Template
 
 from onnxkiln_runtime.errors import Fail, Unsupported
-from onnxkiln_runtime.execution.host_steps import describe
+from onnxkiln_runtime.execution import failures
 from onnxkiln_runtime.execution.ports import is_plain, native_tensors, type_string
 from onnxkiln_runtime.format import checksum
 from onnxkiln_runtime.format.artifact import Artifact
 from onnxkiln_runtime.format.element_types import numpy_type
 from onnxkiln_runtime.format.manifest import Port
-from onnxkiln_runtime.system import cpu
 from onnxkiln_runtime.system.atomic_file import atomic_file
 
 from ..codegen.native.link import SUPPORT, build_library
+from ..codegen.native.systems import system_of
 from ..tools.feeds.generate import guess_sizes, shape_of
 
 SOURCES = Path(__file__).with_name("sources")
@@ -52,7 +51,7 @@ def export(artifact_path: str | os.PathLike[str], folder: str | os.PathLike[str]
     _require_standalone(artifact)
     artifact.check()
     name = "kiln_" + re.sub(r"\W", "_", Path(artifact_path).stem, flags=re.ASCII)
-    facts = _facts(artifact)
+    triple, facts = artifact.manifest.target["triple"], _facts(artifact)
     sources = {
         source.name.replace("MODEL", name): Template(
             source.read_text().replace("MODEL", name)
@@ -61,7 +60,7 @@ def export(artifact_path: str | os.PathLike[str], folder: str | os.PathLike[str]
     }
     try:
         files: dict[str, bytes | memoryview] = {
-            f"lib{name}.so": _build(sources, artifact.manifest.target["triple"]),
+            system_of(triple).library_name.format(name): _build(name, sources, triple),
             f"{name}.h": sources[f"{name}.h"].encode(),
             f"{name}.weights": artifact.weights,
             "example.c": sources["example.c"].encode(),
@@ -84,7 +83,9 @@ def _require_standalone(artifact: Artifact) -> None:
         for port in (*manifest.inputs, *manifest.outputs)
         if not is_plain(port)
     ]
-    problems += [f"{describe(step)} runs in Python" for step in manifest.steps if step.host]
+    problems += [
+        f"{failures.describe(step)} runs in Python" for step in manifest.steps if step.host
+    ]
     if manifest.target["kind"] != "cpu":
         problems = [f"it is compiled for {manifest.target['kind']}"]
     if problems:
@@ -94,13 +95,13 @@ def _require_standalone(artifact: Artifact) -> None:
         )
 
 
-def _build(sources: dict[str, str], triple: str) -> bytes:
+def _build(name: str, sources: dict[str, str], triple: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="onnxkiln-") as scratch:
-        shutil.copy(SUPPORT / "support.h", scratch)
         for file_name, text in sources.items():
             Path(scratch, file_name).write_text(text)
-        code = [Path(scratch, name) for name in ("model.c", "machine.c", "tvm.c")]
-        return build_library(code, triple, Path(scratch, "exports.map"))
+        code = [Path(scratch, "model.c"), Path(scratch, "tvm.c")]
+        support = [SUPPORT / "cpu.c", SUPPORT / system_of(triple).os_source]
+        return build_library([*code, *support], triple, exports=[f"{name}_*", "__tvm_ffi_main"])
 
 
 def _facts(artifact: Artifact) -> dict[str, object]:
@@ -121,11 +122,12 @@ def _facts(artifact: Artifact) -> dict[str, object]:
         "listing": "\n".join(f" *   {_c_string(line)}" for line in listing),
         "ports": ", ".join(map(_c_port, ports)),
         "dlpack_types": ", ".join(_dlpack_type(port.dtype) for port in ports),
-        "messages": _c_strings(manifest.messages),
-        "steps": _c_strings(map(describe, manifest.steps)),
-        "features": _c_strings(map(cpu.linux_name, manifest.target["features"])),
-        "hwcaps": _c_strings(cpu.ARM_HWCAPS),
-        "features_key": "flags" if manifest.target["triple"].startswith("x86") else "Features",
+        "failed_check": _c_strings(manifest.messages),
+        "bad_index": _c_strings(map(failures.bad_index_in, manifest.steps)),
+        "zero_division": _c_strings(map(failures.zero_division_in, manifest.steps)),
+        "no_memory": _c_string(failures.NO_MEMORY),
+        "impossible_size": _c_string(failures.IMPOSSIBLE_SIZE),
+        "features": _c_strings(manifest.target["features"]),
         "code": _c_string(artifact.code),
         "weights_bytes": manifest.weights_size,
         "weights_checksum": checksum.column_checksum(artifact.weights),

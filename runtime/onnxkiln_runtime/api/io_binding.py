@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import InvalidArgument, RuntimeException
-from ..execution.native import ProcessLocal, address_of, view
 from ..execution.ports import Array, is_plain, native_tensors, type_string
+from ..format.abi import STAYS_ON_DEVICE
 from ..format.element_types import STRING, name_of, named, numpy_type
 from ..format.manifest import Manifest, Port
+from ..system.addresses import ProcessLocal, address_of, view
 from .values import OrtValue, is_on_device, moved
-
-STAYS_ON_DEVICE = -1  # In place of an offered buffer's size.
 
 
 class _Plan(NamedTuple):

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from .. import system
 from ..errors import Fail, NoSuchFile, Unsupported
-from ..execution.native import address_of
 from ..execution.ports import Array
 from ..format.element_types import ONNX_NUMBERS, STRING, name_of, named, numpy_type
+from ..system.addresses import address_of
 from .custom_ops import CustomOp, Result
 
 VERSION = 1
@@ -71,7 +72,7 @@ def load_library(path: str | os.PathLike[str]) -> list[CustomOp]:
 
 
 def load_function(name: str) -> list[CustomOp]:
-    process = ctypes.CDLL(None)
+    process = system.current.process_symbols()
     if not hasattr(process, name):
         raise Fail(f"This process has no function {name!r}. Load its library with RTLD_GLOBAL.")
     return list(_operators(process, name))

@@ -10,6 +10,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InvalidArgument, RuntimeException
+from ..execution.program import ProgramOptions
 
 if TYPE_CHECKING:
     from .custom_ops import CustomOp
@@ -156,8 +157,17 @@ class SessionOptions(_Options):
         for op in load_function(name):
             self.register_custom_op(op)
 
-    def host_functions(self) -> dict[str, Callable[..., Any]]:
-        return {name: op.function for name, op in self._custom_ops.items() if op.results}
+    def program_options(self) -> ProgramOptions:
+        """Those that act at run time, with the process's own settings as they are now."""
+        own_threads = {"intra_op": self.intra_op_num_threads, "inter_op": self.inter_op_num_threads}
+        return ProgramOptions(
+            functions={name: op.function for name, op in self._custom_ops.items() if op.results},
+            seed=default_seed,
+            keep_memory=self.enable_cpu_mem_arena,
+            threads=own_threads if self.use_per_session_threads else dict(global_thread_counts),
+            spins=self._entries.get("session.intra_op.allow_spinning") != "0",
+            shares_pools=not self.use_per_session_threads,
+        )
 
     def compile_options(self) -> dict[str, Any]:
         """Those that have been set and act at compile time, under the compiler's names."""

@@ -1,24 +1,18 @@
-"""ONNX Runtime's execution providers, and which of our back ends runs in the place of each.
-
-A GPU back end is a module of the package `gpu` that is named after its target. It imports its
-driver only when used, and has three functions:
-
-    hardware() -> list[OrtHardwareDevice]      or an EPFail that says what to install
-    open_device(provider_options)              a session's Device, and its Settings
-    shared_device(device_id)                   a Device for tensors
-"""
+"""ONNX Runtime's execution providers, and which of our back ends runs in the place of each."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from enum import Enum, IntEnum
-from importlib import import_module
-from typing import Any, NamedTuple
+from enum import Enum
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import EPFail, InvalidArgument
 from ..system import cpu
 from .log import WARNING, Log
+
+if TYPE_CHECKING:
+    from ..system.hardware import OrtHardwareDevice
 
 Options = Mapping[str, Any]
 
@@ -62,21 +56,6 @@ _SERVED = {
 Providers = Sequence[str | Provider | tuple[str | Provider, Options]]
 
 
-class OrtHardwareDeviceType(IntEnum):
-    CPU = 0
-    GPU = 1
-    NPU = 2
-
-
-class OrtHardwareDevice:
-    """`metadata` has at least "name" and "features"."""
-
-    def __init__(
-        self, type: OrtHardwareDeviceType, vendor: str, metadata: dict[str, str], device_id: int = 0
-    ) -> None:
-        self.type, self.vendor, self.metadata, self.device_id = type, vendor, metadata, device_id
-
-
 class OrtEpDevice:
     def __init__(self, ep_name: str, device: OrtHardwareDevice) -> None:
         self.ep_name, self.ep_vendor, self.device = ep_name, "onnxkiln", device
@@ -93,11 +72,10 @@ def provider_name(target: str) -> str:
     return Provider[_SERVED[target][0]].value
 
 
-def back_end(target: str) -> Any:
-    return import_module(f"onnxkiln_runtime.gpu.{target}")
-
-
 def hardware(target: str) -> list[OrtHardwareDevice]:
+    from ..gpu import back_end
+    from ..system.hardware import OrtHardwareDevice, OrtHardwareDeviceType
+
     if target != "cpu":
         try:
             return list(back_end(target).hardware())
@@ -115,6 +93,9 @@ def lack_of(target: str, *, software: bool = True) -> str | None:
     """Why a target cannot run here. A GPU that is only emulated counts with `software`."""
     if target == "cpu":
         return None
+    from ..gpu import back_end
+    from ..system.hardware import OrtHardwareDeviceType
+
     try:
         devices = back_end(target).hardware()
     except EPFail as error:

@@ -10,21 +10,21 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Self
 
 from ..errors import InvalidArgument, InvalidArtifact, OnnxKilnError, RuntimeException
-from ..execution.native import ProcessLocal
 from ..execution.program import Program
 from ..format.artifact import Artifact, Source
 from ..format.manifest import Manifest
+from ..system.addresses import ProcessLocal
 from .descriptions import ModelMetadata, NodeArg
-from .io_binding import IOBinding
 from .log import INFO, VERBOSE, WARNING, Log
 from .options import RunOptions, SessionOptions
 from .providers import Choice, Options, Providers, choose, provider_name
-from .values import OrtValue
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from .io_binding import IOBinding
     from .profiling import Profiler, StepTime
+    from .values import OrtValue
 
 Feed = Mapping[str, Any]
 
@@ -64,13 +64,14 @@ class InferenceSession(ProcessLocal):
     ) -> None:
         """Loads the model anew, on the first of `providers` that can run it."""
         artifact, choice = self._open(providers, provider_options)
+        options = self._options.program_options()
         try:
             if choice.target == "cpu":
-                program = Program(artifact, self._options)
+                program = Program(artifact, options)
             else:
                 from ..gpu.device_program import DeviceProgram
 
-                program = DeviceProgram(artifact, self._options, choice)
+                program = DeviceProgram(artifact, options, choice.target, choice.options)
         except OnnxKilnError:
             raise
         except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
@@ -140,6 +141,8 @@ class InferenceSession(ProcessLocal):
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
+        from .values import OrtValue
+
         feed = {name: value.value() for name, value in input_dict_ort_values.items()}
         outputs = self.run(output_names, feed, run_options)
         ports = [self.manifest.outputs[place] for place in self._places(output_names)]
@@ -167,6 +170,8 @@ class InferenceSession(ProcessLocal):
         _executor(os.getpid()).submit(run).add_done_callback(lambda done: done.result())
 
     def io_binding(self) -> IOBinding:
+        from .io_binding import IOBinding
+
         return IOBinding(self)
 
     def run_with_iobinding(

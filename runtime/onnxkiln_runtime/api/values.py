@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ..errors import InvalidArgument, RuntimeException
-from ..execution.native import address_of
 from ..execution.ports import Array, as_array
 from ..format.element_types import ONNX_NUMBERS, STRING, name_of, named, numpy_type, onnx_name
+from ..system.addresses import address_of
 
 if TYPE_CHECKING:
     from ..gpu.tensor import DeviceTensor
@@ -102,9 +102,9 @@ class OrtValue:
     def from_dlpack(cls, data: Any, /) -> Self:
         try:
             if data.__dlpack_device__()[0] == _DLPACK_CUDA:
-                from ..gpu.dlpack import take
+                from ..gpu.tensor import DeviceTensor
 
-                return cls(take(data))
+                return cls(DeviceTensor.from_dlpack(data))
             return cls.ortvalue_from_numpy(np.from_dlpack(data))
         except (AttributeError, BufferError, RuntimeError) as error:
             raise InvalidArgument(

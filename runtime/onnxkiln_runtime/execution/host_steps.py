@@ -6,29 +6,28 @@ from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_int64
 from typing import Any
 
-from ..api.custom_ops import Function
 from ..errors import InvalidArgument, OnnxKilnError, RuntimeException
 from ..format.element_types import STRING, native_type
-from ..format.manifest import Manifest, Step
-from .native import Library, view
+from ..format.manifest import Manifest
+from ..system.addresses import view
+from .failures import describe
+from .native import Library
 from .ports import StringTable, as_native
 
-
-def describe(step: Step) -> str:
-    """The ONNX nodes behind a step, for a message."""
-    nodes = ", ".join(map(repr, step.nodes)) or repr(step.name)
-    types = f" ({', '.join(step.op_types)})" if step.op_types else ""
-    return f"node{'s' if len(step.nodes) > 1 else ''} {nodes}{types}"
+Function = Callable[..., Any]
 
 
-def find_functions(manifest: Manifest, custom: Mapping[str, Function]) -> dict[int, Function]:
+def find_functions(
+    manifest: Manifest, custom: Mapping[str, Function], seed: int | None
+) -> dict[int, Function]:
     """The function of each host step, by the step's index."""
     names = {index: step.host["name"] for index, step in enumerate(manifest.steps) if step.host}
     functions: dict[int, Function] = {}
     for index in [index for index, name in names.items() if name == "random_key"]:
         from .operators.random_keys import RandomKeys
 
-        functions[index] = RandomKeys(index)  # Its own, so the order of steps does not matter.
+        # Its own, so the order of steps does not matter.
+        functions[index] = RandomKeys(index, seed)
         del names[index]
     known = dict(custom)
     if any("::" not in name for name in names.values()):

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import InvalidArgument
+from ..format.abi import FREE_SIZE
 from ..format.element_types import STRING, name_of, native_type, numpy_type, onnx_name
 from ..format.manifest import Port
-from .native import FREE_SIZE, NativeTensor
+from .native import NativeTensor
 
 Array = np.ndarray[Any, Any]
 

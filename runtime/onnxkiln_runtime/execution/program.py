@@ -5,32 +5,40 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..api.options import SessionOptions, global_thread_counts
-from ..errors import Fail, InvalidArgument, InvalidArtifact, OnnxKilnError, RuntimeException
+from ..errors import InvalidArgument, InvalidArtifact
+from ..format.abi import EVENT_WORDS, NEEDS_CONVERSION
 from ..format.artifact import Artifact
 from ..format.element_types import native_type
 from ..format.manifest import Port
 from ..system import cpu
-from .failures import bad_index_in
-from .host_steps import HostSteps, describe, find_functions
-from .native import Context, ContextHead, Library, Pool, Signature, address_of, view
+from ..system.addresses import address_of, view
+from .failures import run_error
+from .native import Context, Library, Pool, Signature
 from .ports import Array, StringTable, from_native, is_plain, native_tensors, to_native
 
-NEEDS_CONVERSION, BAD_INDEX, DIVISION_BY_ZERO, FAILED_CHECK, NO_MEMORY, CANCELLED = range(6)
 SPIN_NS = 1_000_000
 
-_shared_pools: weakref.WeakValueDictionary[str, Pool] = weakref.WeakValueDictionary()
+_shared_pools: weakref.WeakValueDictionary[object, Pool] = weakref.WeakValueDictionary()
+
+
+class ProgramOptions(NamedTuple):
+    functions: Mapping[str, Callable[..., Any]]  # Of custom operators, by name.
+    seed: int | None
+    keep_memory: bool
+    threads: Mapping[str, int]  # Of the pools "intra_op" and "inter_op". 0 is one for each core.
+    spins: bool
+    shares_pools: bool
 
 
 class Program:
     def __init__(
         self,
         artifact: Artifact,
-        options: SessionOptions,
+        options: ProgramOptions,
         device: Callable[[int, int], None] | None = None,
     ) -> None:
         self.manifest = manifest = artifact.manifest
@@ -45,11 +53,17 @@ class Program:
             for port in manifest.inputs
             if port.default
         }
-        functions = find_functions(manifest, options.host_functions())
-        self._plain = not functions and all(map(is_plain, (*manifest.inputs, *manifest.outputs)))
         self._library = Library(artifact.name, artifact.code)
-        self._make_steps = partial(HostSteps, manifest, functions, device, self._library)
-        self._keep_memory = options.enable_cpu_mem_arena
+        self._make_steps: Callable[[int], Any] | None = None
+        has_host_steps = any(step.host for step in manifest.steps)
+        if has_host_steps or device:
+            from .host_steps import HostSteps, find_functions
+
+            functions = find_functions(manifest, options.functions, options.seed)
+            self._make_steps = partial(HostSteps, manifest, functions, device, self._library)
+        ports = (*manifest.inputs, *manifest.outputs)
+        self._plain = not has_host_steps and all(map(is_plain, ports))
+        self._keep_memory = options.keep_memory
         self.pool = _pool(self._library, options, "intra_op")
         parallel = manifest.options.get("parallel")
         self._branch_pool = _pool(self._library, options, "inter_op") if parallel else None
@@ -76,7 +90,7 @@ class Program:
         release_memory: bool = False,
     ) -> list[Any]:
         """As `run`. `cancel` and `offers` are addresses for those words of the context.
-        `events` receives a (step, start, end, flops, bytes, thread) row for each step run.
+        `events` receives a row of `EVENT_WORDS` for each step run.
         """
         try:
             context = self._idle.pop()
@@ -88,7 +102,8 @@ class Program:
             head.keep_memory = self._keep_memory and not release_memory
             outputs = self._run_in(context, feed)
             if events is not None:
-                events += view(head.events, np.dtype(np.int64), (head.event_count, 6)).tolist()
+                shape = (head.event_count, len(EVENT_WORDS))
+                events += view(head.events, np.dtype(np.int64), shape).tolist()
             return outputs
         finally:
             head.cancel = head.profile = head.offers = 0
@@ -101,11 +116,13 @@ class Program:
             if type(outputs) is list:
                 return outputs
             if outputs != NEEDS_CONVERSION:
-                raise self._failure(context.head)
-        table = context.steps.table = StringTable(self.manifest.strings)
+                raise run_error(context.head, self.manifest)
+        table = StringTable(self.manifest.strings)
+        if context.steps:
+            context.steps.table = table
         outputs = context.call(self._native_inputs(feed, table))
         if type(outputs) is not list:
-            raise self._failure(context.head)
+            raise run_error(context.head, self.manifest)
         tensors = iter(outputs)
         return [from_native(port, tensors, table) for port in self.manifest.outputs]
 
@@ -143,24 +160,6 @@ class Program:
             context.call = self._watch.around(context.call)
         return context
 
-    def _failure(self, head: ContextHead) -> OnnxKilnError:
-        if head.failure == CANCELLED:
-            return Fail("The run ended because its terminate flag was set")
-        if head.failure == NO_MEMORY:
-            if head.first_detail < 0:
-                return RuntimeException("A tensor's size is negative or overflows")
-            return RuntimeException(f"Cannot allocate {head.first_detail} bytes for a tensor")
-        if head.failure == FAILED_CHECK:
-            message = self.manifest.messages[head.culprit]
-            first, second = head.first_detail, head.second_detail
-            error = InvalidArgument(message.replace("{0}", str(first)).replace("{1}", str(second)))
-            error.check = head.culprit, first, second
-            return error
-        step = self.manifest.steps[head.culprit]
-        if head.failure == BAD_INDEX:
-            return InvalidArgument(bad_index_in(step))
-        return Fail(f"Integer division by zero in {describe(step)}")
-
 
 def _check_machine(artifact: Artifact) -> None:
     target = artifact.manifest.target
@@ -175,10 +174,9 @@ def _check_machine(artifact: Artifact) -> None:
     )
 
 
-def _pool(library: Library, options: SessionOptions, kind: str) -> Pool:
-    spins = options.session_config_entries().get(f"session.{kind}.allow_spinning") != "0"
-    spin_ns = SPIN_NS if spins and kind == "intra_op" else 0
-    if options.use_per_session_threads:
-        return Pool(library, getattr(options, f"{kind}_num_threads") or cpu.usable_cores(), spin_ns)
-    threads = global_thread_counts[kind] or cpu.usable_cores()
-    return _shared_pools.setdefault(f"{kind} {threads}", Pool(library, threads, spin_ns))
+def _pool(library: Library, options: ProgramOptions, kind: str) -> Pool:
+    threads = options.threads[kind] or cpu.usable_cores()
+    pool = Pool(library, threads, SPIN_NS if options.spins and kind == "intra_op" else 0)
+    if not options.shares_pools:
+        return pool
+    return _shared_pools.setdefault((kind, threads, library.pool_version()), pool)

@@ -6,7 +6,7 @@ import json
 import os
 import struct
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from ..errors import InvalidArtifact, NoSuchFile
 from ..system.mapping import HUGE_PAGE, PAGE, is_mapped, load, private_pages, start_of
 from .checksum import column_checksum, crc32
 from .manifest import FORMAT_VERSION, Manifest
-from .watch import Watch
+
+if TYPE_CHECKING:
+    from .watch import Watch
 
 MANIFEST, CODE, PADDING, WEIGHTS = "manifest.json", "code.so", "padding", "weights.bin"
 ZIP_MAGIC = b"PK\x03\x04"
@@ -57,7 +59,11 @@ class Artifact:
             raise self._damaged("its manifest is nested too deeply") from error
         if len(self.weights) != self.manifest.weights_size:
             raise self._damaged("its weights have the wrong size")
-        self.watch = Watch(self.name, stored.header, is_intact) if is_mapped(self.weights) else None
+        self.watch: Watch | None = None
+        if is_mapped(self.weights):
+            from . import watch
+
+            self.watch = watch.Watch(self.name, stored.header, is_intact)
         if not is_intact():
             raise self._wrong_checksum(WEIGHTS)
 

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-FORMAT_VERSION = 1
+from .abi import ABI_VERSION
+
+FORMAT_VERSION = ABI_VERSION
 TARGETS = ("cpu", "cuda", "webgpu")
 MOST_AXES = 64  # NumPy's limit.
 

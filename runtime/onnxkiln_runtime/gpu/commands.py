@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+from ..format import abi
+
 NO_OUTPUT = -1
 
 
@@ -23,8 +25,8 @@ class Command(IntEnum):
 class Fault(IntEnum):
     """A kernel leaves the complement of `8 * step + fault` in the status word."""
 
-    BAD_INDEX = 1
-    DIVISION_BY_ZERO = 2
+    BAD_INDEX = abi.FAILED_INDEX
+    DIVISION_BY_ZERO = abi.FAILED_DIVISION
     OVERFLOW = 3
     CUT_SHORT = 4
 

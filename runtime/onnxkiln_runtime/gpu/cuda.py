@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from ..api.providers import OrtHardwareDevice, OrtHardwareDeviceType
 from ..errors import EPFail
-from ..execution.native import address_of
 from ..execution.ports import Array
+from ..system.addresses import address_of
+from ..system.hardware import OrtHardwareDevice, OrtHardwareDeviceType
 from .commands import Entry
 from .device import Batch, Launch, ReadCode, Region, Settings, padded
 

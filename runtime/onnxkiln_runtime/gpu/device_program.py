@@ -10,15 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ..api.io_binding import STAYS_ON_DEVICE
-from ..api.options import SessionOptions
-from ..api.providers import Choice, back_end
-from ..api.values import OrtValue
-from ..execution.native import address_of, view
 from ..execution.ports import is_plain, native_tensors
-from ..execution.program import Program
+from ..execution.program import Program, ProgramOptions
+from ..format.abi import OFFER_WORDS, STAYS_ON_DEVICE
 from ..format.artifact import Artifact
 from ..format.manifest import Manifest, Port
+from ..system.addresses import address_of, view
+from . import back_end
 from .device import Region
 from .executor import Executor
 from .tensor import DeviceTensor
@@ -60,9 +58,15 @@ class Transfers:
 
 
 class DeviceProgram(Program):
-    def __init__(self, artifact: Artifact, options: SessionOptions, choice: Choice) -> None:
+    def __init__(
+        self,
+        artifact: Artifact,
+        options: ProgramOptions,
+        target: str,
+        provider_options: Mapping[str, str],
+    ) -> None:
         manifest = artifact.manifest
-        self.device, settings = back_end(choice.target).open_device(choice.options)
+        self.device, settings = back_end(target).open_device(provider_options)
         with self.device.using():
             self._executor = Executor(artifact, self.device, settings)
         self._transfers, self._turn = Transfers(manifest, self._executor), threading.Lock()
@@ -86,7 +90,7 @@ class DeviceProgram(Program):
         release_memory: bool = False,
     ) -> list[Any]:
         transfers, executor = self._transfers, self._executor
-        rows = view(offers, np.dtype(np.int64), (len(self._signature.outputs), 2))
+        rows = view(offers, np.dtype(np.int64), (len(self._signature.outputs), len(OFFER_WORDS)))
         places = self._native_outputs.values() if offers else ()
         with self._turn, self.device.using():
             transfers.staying = {k for k in places if rows[k, 1] == STAYS_ON_DEVICE}
@@ -124,7 +128,8 @@ class DeviceProgram(Program):
             return feed
         arrays, device = dict(feed), self.device
         for name, given in feed.items():
-            tensor = given.value() if isinstance(given, OrtValue) else given
+            is_ort_value = hasattr(given, "device_name")
+            tensor = given.value() if is_ort_value else given
             here = isinstance(tensor, DeviceTensor) and tensor.is_on(device.kind, device.device_id)
             if here and name in self._only_uploaded:
                 arrays[name] = np.empty(tensor.shape, tensor.dtype)

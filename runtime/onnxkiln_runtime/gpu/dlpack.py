@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import InvalidArgument
-from ..execution.native import capsule_pointer, view
+from ..execution.native import capsule_pointer
 from ..format.element_types import numpy_type
-from .tensor import DeviceTensor
+from ..system.addresses import view
 
 DEVICE_TYPES = {"cuda": 2, "webgpu": 15}
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BOOL = 6
 _LEGACY_STREAM = 1
+
+
+class CudaMemory(NamedTuple):
+    device_id: int
+    address: int
+    dtype: np.dtype[Any]
+    shape: Sequence[int]
+    owner: object  # Keeps it alive.
 
 
 class _Tensor(ctypes.Structure):
@@ -38,20 +47,20 @@ def _inside(capsule: object) -> _Tensor:
     return _Tensor.from_address(capsule_pointer(capsule, b"dltensor"))
 
 
-def export(tensor: DeviceTensor) -> Any:
+def export(tensor: CudaMemory) -> Any:
     """NumPy makes the capsule and its deleter, for an array that nothing ever reads."""
     is_bfloat = tensor.dtype.name == "bfloat16"
     dtype = np.dtype(np.uint16) if is_bfloat else tensor.dtype
-    capsule = view(tensor.address, dtype, tensor.shape, owner=tensor).__dlpack__()
+    capsule = view(tensor.address, dtype, tensor.shape, tensor.owner).__dlpack__()
     fields = _inside(capsule)
-    fields.device_type, fields.device_id = tensor.__dlpack_device__()
+    fields.device_type, fields.device_id = DEVICE_TYPES["cuda"], tensor.device_id
     if is_bfloat:
         fields.code = next(code for code, kind in _KINDS.items() if kind == "bfloat")
     return capsule
 
 
-def take(source: Any) -> DeviceTensor:
-    """The tensor holds the capsule unconsumed, so that collecting it calls the deleter."""
+def take(source: Any) -> CudaMemory:
+    """The owner is the unconsumed capsule, so that collecting it calls the deleter."""
     capsule = source.__dlpack__(stream=_LEGACY_STREAM)
     fields = _inside(capsule)
     if fields.lanes != 1 or fields.code not in (*_KINDS, _BOOL) or fields.bits < 8:
@@ -63,6 +72,4 @@ def take(source: Any) -> DeviceTensor:
             raise InvalidArgument("A tensor on a GPU must be contiguous to cross by DLPack")
         stride *= shape[axis]
     address = fields.data + fields.byte_offset
-    tensor = DeviceTensor.borrowed("cuda", fields.device_id, address, dtype, shape, capsule)
-    tensor.synchronize()
-    return tensor
+    return CudaMemory(fields.device_id, address, dtype, shape, capsule)

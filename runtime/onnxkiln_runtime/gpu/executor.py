@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import Fail, InvalidArgument, InvalidArtifact, RuntimeException, Unsupported
-from ..execution.failures import bad_index_in
-from ..execution.host_steps import describe
+from ..errors import InvalidArtifact, RuntimeException, Unsupported
+from ..execution.failures import describe, kernel_error
 from ..format.artifact import Artifact
 from .commands import Command, Entry, Fault
 from .device import Batch, Device, Launch, Region, Settings, padded
@@ -23,13 +22,9 @@ MOST_ELEMENTS = 2**31 - 2**16  # Indices are 32-bit, and a tile may reach past t
 
 Places = dict[int, tuple[int, int]]  # The offset and bytes of each tensor in the arena.
 
-_FAULTS = {
-    Fault.DIVISION_BY_ZERO: (Fail, "Integer division by zero in {}"),
-    Fault.OVERFLOW: (
-        Unsupported,
-        "An int64 in {} does not fit WebGPU's 32 bits. Compile for the CPU or CUDA.",
-    ),
-    Fault.CUT_SHORT: (Unsupported, "The adapter cut short a long loop in {}"),
+_LIMITS = {
+    Fault.OVERFLOW: "An int64 in {} does not fit WebGPU's 32 bits. Compile for the CPU or CUDA.",
+    Fault.CUT_SHORT: "The adapter cut short a long loop in {}",
 }
 
 
@@ -79,10 +74,9 @@ class Executor:
             self.device.read(self._status, (status := np.empty(1, np.uint32)).view(np.uint8))
             if status[0]:
                 step, fault = divmod(int(~status[0]), 8)
-                if fault == Fault.BAD_INDEX:
-                    raise InvalidArgument(bad_index_in(self._steps[step]))
-                error, text = _FAULTS[Fault(fault)]
-                raise error(text.format(describe(self._steps[step])))
+                if limit := _LIMITS.get(Fault(fault)):
+                    raise Unsupported(limit.format(describe(self._steps[step])))
+                raise kernel_error(fault, self._steps[step])
             self._unchecked = False
 
     def release_arena(self) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..api.providers import back_end
 from ..errors import InvalidArgument, Unsupported
-from ..execution.native import ProcessLocal
 from ..execution.ports import Array
+from ..system.addresses import ProcessLocal
+from . import back_end, dlpack
 from .device import Device, Region
 
 
@@ -60,6 +60,12 @@ class DeviceTensor(ProcessLocal):
         region = Region(back_end(kind).Memory(address, owner), 0, prod(shape) * dtype.itemsize)
         return DeviceTensor(find_device(kind, device_id), region, dtype, shape)
 
+    @staticmethod
+    def from_dlpack(source: Any) -> DeviceTensor:
+        tensor = DeviceTensor.borrowed("cuda", *dlpack.take(source))
+        tensor.synchronize()
+        return tensor
+
     def is_on(self, kind: str, device_id: int) -> bool:
         return (self.device.kind, self.device.device_id) == (kind, device_id)
 
@@ -95,15 +101,14 @@ class DeviceTensor(ProcessLocal):
         return address
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        from .dlpack import DEVICE_TYPES
-
-        return DEVICE_TYPES[self.device.kind], self.device.device_id
+        return dlpack.DEVICE_TYPES[self.device.kind], self.device.device_id
 
     def __dlpack__(self, *, dl_device: Any = None, copy: bool | None = None, **_: Any) -> Any:
         """No work on the tensor is pending, so the consumer's stream need not wait."""
-        from .dlpack import export
-
         if dl_device not in (None, self.__dlpack_device__()) or self.device.kind != "cuda":
             raise BufferError("Only a CUDA tensor crosses by DLPack, and on its own device")
         device = self.device
-        return export(self.copy_of(self, device.kind, device.device_id) if copy else self)
+        tensor = self.copy_of(self, device.kind, device.device_id) if copy else self
+        return dlpack.export(
+            dlpack.CudaMemory(device.device_id, tensor.address, tensor.dtype, tensor.shape, tensor)
+        )

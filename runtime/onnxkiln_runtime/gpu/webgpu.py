@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ..api.providers import OrtHardwareDevice, OrtHardwareDeviceType
 from ..errors import EPFail, Unsupported
 from ..execution.ports import Array
+from ..system.hardware import OrtHardwareDevice, OrtHardwareDeviceType
 from .commands import Entry
 from .device import ALIGNMENT, Batch, Launch, ReadCode, Region, Settings, padded
 

@@ -29,6 +29,7 @@ from onnxkiln_passes.ir.expr import (
 )
 from onnxkiln_passes.ir.sizes import Counter, Extreme, Poly, Quotient, Size, Symbol
 from onnxkiln_passes.ir.term import Term, substitute, walk
+from onnxkiln_runtime.format import abi
 
 from .. import tir
 from ..target import Target
@@ -38,8 +39,6 @@ from . import reductions
 from .expansions import expand
 from .intrinsics import Intrinsic, Patched, Raw
 from .lanes import SHUFFLED_STRIDES, Lane, Register, lane_of, lanes_in
-
-INDEX_OUT_OF_RANGE, DIVISION_BY_ZERO = 1, 2
 
 # TVM expands each binding into a tree of all before it, which takes exponential time.
 _DEEPEST_BINDING = 8
@@ -281,7 +280,9 @@ class Emitter:
             self._fail(status)
 
     def _fail(self, status: int) -> None:
-        self.function.emit(tirx.BufferStore(self.record, tir.integer(status), [tir.integer(-3)]))
+        self.function.emit(
+            tirx.BufferStore(self.record, tir.integer(status), [tir.integer(abi.RECORD_FAILURE)])
+        )
         self.function.fail()
 
     def _in_any_lane(self, condition: Tir) -> Tir:
@@ -370,7 +371,7 @@ class Emitter:
         if term.name in ("div", "rem") and term.dtype.is_integer:
             zero = term.apply("equal", term.operands[1], 0)
             if not isinstance(term, Raw) and not (isinstance(zero, Const) and not zero.array):
-                self._fail_if(self.lower(zero), DIVISION_BY_ZERO)
+                self._fail_if(self.lower(zero), abi.FAILED_DIVISION)
         for operand in term.operands:
             self.lower(operand)
         if (simpler := expand(term)) is not None:
@@ -431,7 +432,7 @@ class Emitter:
                     only_bad = tirx.Select(bad, given, tir.splat(tir.integer(I64.limits[0]), lanes))
                     given = tir.intrinsic("int64", "llvm.vector.reduce.smax", only_bad)
                 self.index_reports[site](given, self.lower(extent))
-            self._fail(INDEX_OUT_OF_RANGE)
+            self._fail(abi.FAILED_INDEX)
         return index
 
     def _position(self, address: Size) -> Tir:

@@ -14,13 +14,14 @@ from onnxkiln_passes.ir.expr import Buffer, Expr
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Size, Symbol
 from onnxkiln_passes.ir.term import Term, walk
+from onnxkiln_runtime.format import abi
 
 from .. import tir
 from ..emit.emitter import Emitter
 from ..target import Target
 from ..tir import Tir
 from ..tir.builder import FunctionBuilder
-from .launcher import HEADER, checked_bytes
+from .launcher import checked_bytes
 
 _LONGEST_INLINED = 24  # In terms.
 
@@ -93,10 +94,10 @@ class HostFunction:
 
     def record(self, values: Sequence[Tir], length: int) -> tuple[Tir, Tir]:
         """A stack array that starts with `values`, after its header; its address."""
-        array = self.code.stack_array("int64", HEADER + length)
-        for position, value in enumerate(values, HEADER):
+        array = self.code.stack_array("int64", abi.RECORD_HEADER + length)
+        for position, value in enumerate(values, abi.RECORD_HEADER):
             self.code.store(array, position, value)
-        return array, tir.address_of(array, HEADER)
+        return array, tir.address_of(array, abi.RECORD_HEADER)
 
     def copy(self, destination: Tir, source: Tir, nbytes: Tir) -> None:
         self.code.call("memcpy", destination, source, nbytes)

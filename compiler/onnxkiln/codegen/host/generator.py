@@ -10,13 +10,13 @@ from onnxkiln_passes.ir.expr import Buffer
 from onnxkiln_passes.ir.graph import Block, Function, Node, Value
 from onnxkiln_passes.ir.kinds import VIEWS
 from onnxkiln_passes.planning.memory import Fork, MemoryPlan
+from onnxkiln_runtime.format import abi
 
 from .. import tir
 from ..tir import Tir
 from ..tir.builder import FunctionBuilder
 from ..tir.scalars import memory_type
 from .frame import Frame, HostFunction, Slots
-from .launcher import HEADER
 from .steps import Launch, Steps, call_size
 
 _NODES_A_FUNCTION = 24
@@ -209,7 +209,7 @@ class Host:
 
     def _host_step(self, h: HostFunction, node: Node) -> None:
         entries = [v for x in node.operands for v in (self._address(h, x), *map(h.value, x.shape))]
-        position = HEADER + len(entries)
+        position = abi.RECORD_HEADER + len(entries)
         array, record = h.record(entries, len(entries) + sum(x.rank + 1 for x in node.results))
         h.code.call_checked("kiln_callback", h.context, tir.integer(self.steps.host(node)), record)
         for x in node.results:

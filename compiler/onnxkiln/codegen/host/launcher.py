@@ -17,6 +17,7 @@ from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.dtypes import F64, I64
 from onnxkiln_passes.ir.expr import Buffer, Expr, apply, const
 from onnxkiln_passes.ir.sizes import Size, Symbol
+from onnxkiln_runtime.format import abi
 
 from .. import tir
 from ..emit.emitter import Emitter
@@ -25,7 +26,6 @@ from ..tir import Tir
 from ..tir.builder import FunctionBuilder
 
 ALIGNMENT = 64
-HEADER = 3  # Before a record stand why a stage failed, and its operations and bytes.
 _CONTEXT = "context"
 
 
@@ -94,8 +94,11 @@ def _launcher(name: str, plan: Plan) -> Tir:
             put(positions[buffer], memory)
         for k, stage in enumerate(plan.stages):
             last = stage is plan.stages[-1]
-            put(-2, e.lower(stage.flops))
-            put(-1, e.lower(sizes.total(map(byte_size, plan.arguments())) if last else 0))
+            put(abi.RECORD_FLOPS, e.lower(stage.flops))
+            put(
+                abi.RECORD_BYTES,
+                e.lower(sizes.total(map(byte_size, plan.arguments())) if last else 0),
+            )
             counts = map(e.lower, (stage.tasks, stage.cycles, _offsets(stage.scratch)[-1]))
             number = tir.add(first_stage, tir.integer(k))
             e.function.call_checked("kiln_launch", context, step, number, address, *counts)

@@ -1,195 +1,203 @@
 /* One run: the entry point, and the services that generated code calls. */
 #include "support.h"
 
-#include <pthread.h>
-#include <unistd.h>
+/* Generated code defines these, and calls the other `kiln_*` functions. */
+int32_t kiln_main(run *, int64_t *args, void *weights);
+int32_t kiln_kernel(int64_t kernel, int64_t *args, int64_t begin, int64_t end, void *scratch);
+int32_t kiln_branch(run *, int64_t branch, int64_t *frame);
 
 enum { CYCLES_PER_THREAD = 6000, CYCLES_PER_PIECE = 10000, PIECES_PER_THREAD = 64 };
 enum { POLLS_PER_CLOCK_READ = 8, SIGNAL_CHECK_NS = 100000000 };
 
 /* The first failure of a run is the one reported. */
-static int32_t fail(context *c, int64_t failure, int64_t culprit, int64_t first, int64_t second) {
+static int32_t fail(run *r, int64_t failure, int64_t culprit, int64_t first, int64_t second) {
     int64_t none = 0;
-    if (atomic_compare_exchange_strong(&c->failure, &none, failure)) {
-        c->culprit = culprit;
-        c->first_detail = first;
-        c->second_detail = second;
+    if (atomic_compare_exchange_strong(&r->context.failure, &none, failure)) {
+        r->context.culprit = culprit;
+        r->context.first_detail = first;
+        r->context.second_detail = second;
     }
     return failure;
 }
 
-static void *fail_to_allocate(context *c, int64_t bytes) {
-    fail(c, FAILED_MEMORY, -1, bytes, 0);
+static void *fail_to_allocate(run *r, int64_t bytes) {
+    fail(r, FAILED_MEMORY, -1, bytes, 0);
     return NULL;
 }
 
 /* Only parallel branches share a context between threads. */
-static void lock(context *c) {
-    while (c->branching && atomic_flag_test_and_set_explicit(&c->lock, memory_order_acquire)) relax();
+static void lock(run *r) {
+    while (r->branching && atomic_flag_test_and_set_explicit(&r->lock, memory_order_acquire)) relax();
 }
 
-static void unlock(context *c) {
-    if (c->branching) atomic_flag_clear_explicit(&c->lock, memory_order_release);
+static void unlock(run *r) {
+    if (r->branching) atomic_flag_clear_explicit(&r->lock, memory_order_release);
 }
 
-static void record(context *c, int64_t step, int64_t start, int64_t flops, int64_t bytes) {
-    event finished = {step, start, nanoseconds(), flops, bytes, (int64_t)pthread_self()};
-    lock(c);
-    if (make_room(&c->events, &c->event_capacity, c->event_count, sizeof finished))
+static void record(run *r, int64_t step, int64_t start, int64_t flops, int64_t bytes) {
+    context *c = &r->context;
+    event finished = {step, start, os_nanoseconds(), flops, bytes, os_thread_id()};
+    lock(r);
+    if (make_room(&c->events, &r->event_capacity, c->event_count, sizeof finished))
         c->events[c->event_count++] = finished;
-    unlock(c);
+    unlock(r);
 }
 
-static int32_t check_cancelled(context *c) {
-    if (c->cancel && *c->cancel) return fail(c, FAILED_CANCELLED, -1, 0, 0);
-    return atomic_load_explicit(&c->failure, memory_order_relaxed);
+static int32_t check_cancelled(run *r) {
+    if (r->context.cancel && *r->context.cancel) return fail(r, FAILED_CANCELLED, -1, 0, 0);
+    return atomic_load_explicit(&r->context.failure, memory_order_relaxed);
 }
 
-int32_t kiln_fail(context *c, int64_t message, int64_t a, int64_t b) {
-    return fail(c, FAILED_CHECK, message, a, b);
+int32_t kiln_fail(run *r, int64_t message, int64_t a, int64_t b) {
+    return fail(r, FAILED_CHECK, message, a, b);
 }
 
-int32_t kiln_poll(context *c) {
-    if (c->interrupted && (!c->branching || c->caller == (uintptr_t)pthread_self()) &&
-        ++c->polls % POLLS_PER_CLOCK_READ == 0) {
-        int64_t now = nanoseconds(), due = c->next_signal_check;
-        if (now > due) c->next_signal_check = now + SIGNAL_CHECK_NS;
-        if (due && now > due && !c->failure && c->interrupted(c))
-            fail(c, FAILED_INTERRUPTED, -1, 0, 0);
+int32_t kiln_poll(run *r) {
+    if (r->interrupted && (!r->branching || r->caller == os_thread_id()) &&
+        ++r->polls % POLLS_PER_CLOCK_READ == 0) {
+        int64_t now = os_nanoseconds(), due = r->next_signal_check;
+        if (now > due) r->next_signal_check = now + SIGNAL_CHECK_NS;
+        if (due && now > due && !r->context.failure && r->interrupted(r))
+            fail(r, FAILED_INTERRUPTED, -1, 0, 0);
     }
-    return check_cancelled(c);
+    return check_cancelled(r);
 }
 
-void *kiln_alloc(context *c, int64_t bytes) {
-    lock(c);
-    void *block = arena_take(&c->arena, bytes);
-    unlock(c);
-    return block ? block : fail_to_allocate(c, bytes);
+void *kiln_alloc(run *r, int64_t bytes) {
+    lock(r);
+    void *block = arena_take(&r->arena, bytes);
+    unlock(r);
+    return block ? block : fail_to_allocate(r, bytes);
 }
 
-void kiln_free(context *c, void *block) {
+void kiln_free(run *r, void *block) {
     if (!block) return;
-    lock(c);
-    arena_give(&c->arena, block);
-    unlock(c);
+    lock(r);
+    arena_give(&r->arena, block);
+    unlock(r);
 }
 
-void *kiln_reserve(context *c, void *block, int64_t used, int64_t needed) {
-    if (!block || needed < 0) return kiln_alloc(c, needed);
+void *kiln_reserve(run *r, void *block, int64_t used, int64_t needed) {
+    if (!block || needed < 0) return kiln_alloc(r, needed);
     if (needed <= arena_capacity(block)) return block;
-    void *grown = kiln_alloc(c, larger(needed, 2 * arena_capacity(block)));
+    void *grown = kiln_alloc(r, larger(needed, 2 * arena_capacity(block)));
     if (!grown) return NULL;
     memcpy(grown, block, used);
-    kiln_free(c, block);
+    kiln_free(r, block);
     return grown;
 }
 
-void *kiln_output(context *c, int64_t index, int64_t bytes) {
-    const int64_t *offer = c->offers ? c->offers + 2 * index : NULL;
-    if (offer && offer[0] && bytes >= 0 && bytes <= offer[1]) return (void *)offer[0];
+void *kiln_output(run *r, int64_t index, int64_t bytes) {
+    offer offered = r->context.offers ? r->context.offers[index] : (offer){0};
+    if (offered.address && bytes >= 0 && bytes <= offered.bytes) return (void *)offered.address;
     void *output = NULL;
-    lock(c);
-    if (make_room(&c->outputs, &c->output_capacity, c->output_count, sizeof output))
-        output = output_take(index, bytes, c->keep_memory);
-    if (output) c->outputs[c->output_count++] = output;
-    unlock(c);
-    return output ? output : fail_to_allocate(c, bytes);
+    lock(r);
+    if (make_room(&r->outputs, &r->output_capacity, r->output_count, sizeof output))
+        output = output_take(index, bytes, r->context.keep_memory);
+    if (output) r->outputs[r->output_count++] = output;
+    unlock(r);
+    return output ? output : fail_to_allocate(r, bytes);
 }
 
-int64_t kiln_threads(context *c) { return c->pool ? c->pool->threads : 1; }
+int64_t kiln_threads(run *r) { return r->context.pool ? r->context.pool->threads : 1; }
 
-static int64_t process_id(context *c) {
-    if (!c->process) c->process = getpid();
-    return c->process;
+static int64_t process_id(run *r) {
+    if (!r->process) r->process = os_process_id();
+    return r->process;
 }
 
-static int32_t run_tasks(context *c, job j, int64_t cycles, void *scratch) {
-    int64_t threads = smaller(smaller(kiln_threads(c), j.tasks), cycles / CYCLES_PER_THREAD);
+static int32_t run_tasks(run *r, job j, int64_t cycles, void *scratch) {
+    int64_t threads = smaller(smaller(kiln_threads(r), j.tasks), cycles / CYCLES_PER_THREAD);
     if (threads < 2) return j.run(j.kernel, j.args, 0, j.tasks, scratch);
     int64_t pieces = smaller(cycles / CYCLES_PER_PIECE, threads * PIECES_PER_THREAD);
     int64_t grain = larger(1, j.tasks / larger(pieces, threads));
-    return c->pool->run(c->pool, &(launch){j, threads, grain, process_id(c), scratch, NULL});
+    pool *workers = r->context.pool;
+    return workers->run(workers, &(launch){j, threads, grain, process_id(r), scratch, NULL});
 }
 
-int32_t kiln_launch(context *c, int64_t step, int64_t kernel, int64_t *args, int64_t tasks,
+int32_t kiln_launch(run *r, int64_t step, int64_t kernel, int64_t *args, int64_t tasks,
                     int64_t cycles, int64_t scratch_bytes) {
-    int32_t status = check_cancelled(c);
+    int32_t status = check_cancelled(r);
     if (status || tasks <= 0) return status;
-    int64_t start = c->profile ? nanoseconds() : 0;
+    int64_t start = r->context.profile ? os_nanoseconds() : 0;
     job j = {kiln_kernel, kernel, args, tasks, scratch_bytes};
-    if (c->branching) {
-        void *scratch = kiln_alloc(c, scratch_bytes);
+    if (r->branching) {
+        void *scratch = kiln_alloc(r, scratch_bytes);
         if (!scratch) return FAILED_MEMORY;
-        status = run_tasks(c, j, cycles, scratch);
-        kiln_free(c, scratch);
+        status = run_tasks(r, j, cycles, scratch);
+        kiln_free(r, scratch);
     } else {
-        if (!scratch_fit(&c->scratch, scratch_bytes))
-            return fail(c, FAILED_MEMORY, -1, scratch_bytes, 0);
-        status = run_tasks(c, j, cycles, c->scratch.data);
+        if (!scratch_fit(&r->scratch, scratch_bytes))
+            return fail(r, FAILED_MEMORY, -1, scratch_bytes, 0);
+        status = run_tasks(r, j, cycles, r->scratch.data);
     }
-    if (c->profile) record(c, step, start, args[-2], args[-1]);
-    /* TVM's functions return only 0 or -1, so a kernel leaves its reason before its arguments. */
-    return status ? fail(c, status < 0 ? args[-3] : status, step, 0, 0) : 0;
+    if (r->context.profile) record(r, step, start, args[RECORD_FLOPS], args[RECORD_BYTES]);
+    /* TVM's functions return only 0 or -1, so a kernel leaves its reason in its record. */
+    return status ? fail(r, status < 0 ? args[RECORD_FAILURE] : status, step, 0, 0) : 0;
 }
 
-int32_t kiln_callback(context *c, int64_t step, int64_t *args) {
-    int32_t status = check_cancelled(c);
+int32_t kiln_callback(run *r, int64_t step, int64_t *args) {
+    int32_t status = check_cancelled(r);
     if (status) return status;
-    int64_t start = c->profile ? nanoseconds() : 0;
-    if (!c->callback || c->callback(c, step, args)) return fail(c, FAILED_CALLBACK, step, 0, 0);
-    if (c->profile) record(c, step, start, 0, 0);
+    context *c = &r->context;
+    int64_t start = c->profile ? os_nanoseconds() : 0;
+    if (!c->callback || c->callback(c, step, args)) return fail(r, FAILED_CALLBACK, step, 0, 0);
+    if (c->profile) record(r, step, start, 0, 0);
     return 0;
 }
 
-/* A branch job's "kernel" is the context, and its arguments are the first branch and the frame. */
-static int32_t run_branches(int64_t c, int64_t *args, int64_t begin, int64_t end, void *scratch) {
+/* A branch job's "kernel" is the run, and its arguments are the first branch and the frame. */
+static int32_t run_branches(int64_t r, int64_t *args, int64_t begin, int64_t end, void *scratch) {
     (void)scratch;
     for (int64_t branch = begin; branch < end; branch++)
-        if (kiln_branch((context *)c, args[0] + branch, (int64_t *)args[1])) return 1;
+        if (kiln_branch((run *)r, args[0] + branch, (int64_t *)args[1])) return 1;
     return 0;
 }
 
-static void poll_while_waiting(int64_t c) { kiln_poll((context *)c); }
+static void poll_while_waiting(int64_t r) { kiln_poll((run *)r); }
 
-int32_t kiln_branches(context *c, int64_t first, int64_t count, int64_t *frame) {
+int32_t kiln_branches(run *r, int64_t first, int64_t count, int64_t *frame) {
     int64_t args[] = {first, (int64_t)frame};
-    if (!c->branch_pool || c->branching || count < 2)
-        return run_branches((int64_t)c, args, 0, count, NULL);
+    pool *workers = r->context.branch_pool;
+    if (!workers || r->branching || count < 2)
+        return run_branches((int64_t)r, args, 0, count, NULL);
     launch branches = {
-        .job = {run_branches, (int64_t)c, args, count, 0},
-        .threads = smaller(count, c->branch_pool->threads),
+        .job = {run_branches, (int64_t)r, args, count, 0},
+        .threads = smaller(count, workers->threads),
         .grain = 1,
-        .process = process_id(c),
+        .process = process_id(r),
         .while_waiting = poll_while_waiting,
     };
-    c->caller = (uintptr_t)pthread_self();
-    c->branching = true;
-    int32_t status = c->branch_pool->run(c->branch_pool, &branches);
-    c->branching = false;
+    r->caller = os_thread_id();
+    r->branching = true;
+    int32_t status = workers->run(workers, &branches);
+    r->branching = false;
     return status;
 }
 
 int32_t onnxkiln_entry(context *c, int64_t *args) {
+    run *r = (run *)c;
     atomic_store_explicit(&c->failure, 0, memory_order_relaxed);
-    c->event_count = c->output_count = c->process = c->next_signal_check = 0;
-    if (!check_cancelled(c)) kiln_main(c, args, c->weights);
+    c->event_count = r->output_count = r->process = r->next_signal_check = 0;
+    if (!check_cancelled(r)) kiln_main(r, args, c->weights);
     int32_t failure = atomic_load_explicit(&c->failure, memory_order_relaxed);
-    while (failure && c->output_count) onnxkiln_release(c->outputs[--c->output_count]);
-    arena_reset(&c->arena, c->keep_memory);
-    if (!c->keep_memory) scratch_free(&c->scratch);
+    while (failure && r->output_count) onnxkiln_release(r->outputs[--r->output_count]);
+    arena_reset(&r->arena, c->keep_memory);
+    if (!c->keep_memory) scratch_free(&r->scratch);
     return failure;
 }
 
-void *onnxkiln_alloc(context *c, int64_t bytes) { return kiln_alloc(c, bytes); }
+void *onnxkiln_alloc(context *c, int64_t bytes) { return kiln_alloc((run *)c, bytes); }
 
-context *onnxkiln_context_open(void) { return calloc(1, sizeof(context)); }
+context *onnxkiln_context_open(void) { return calloc(1, sizeof(run)); }
 
 void onnxkiln_context_close(context *c) {
-    arena_reset(&c->arena, false);
-    scratch_free(&c->scratch);
-    free(c->arena.chunks.items);
-    free(c->arena.gaps.items);
+    run *r = (run *)c;
+    arena_reset(&r->arena, false);
+    scratch_free(&r->scratch);
+    free(r->arena.chunks.items);
+    free(r->arena.gaps.items);
     free(c->events);
-    free(c->outputs);
-    free(c);
+    free(r->outputs);
+    free(r);
 }

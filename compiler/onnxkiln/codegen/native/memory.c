@@ -1,10 +1,6 @@
 /* Memory: the arena of a run, each thread's scratch, and outputs. */
 #include "support.h"
 
-#include <fcntl.h>
-#include <sys/resource.h>
-#include <unistd.h>
-
 /* Untouched pages usually cost nothing, so chunks are large. Small models stay on small pages. */
 enum { CHUNK = 512 << 20, SMALL_PAGE_BYTES = 512 << 10 };
 
@@ -17,15 +13,10 @@ bool make_room(void *items, int64_t *capacity, int64_t count, int64_t item_bytes
     return true;
 }
 
-static char *map_pages(int64_t bytes, int flags) {
-    void *pages = mmap(0, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0);
-    return pages == MAP_FAILED ? NULL : pages;
-}
-
 static void prefer_huge_pages(char *begin, char *end) {
     int64_t first = round_up((int64_t)begin, HUGE_PAGE);
     int64_t last = (int64_t)end / HUGE_PAGE * HUGE_PAGE;
-    if (first < last) madvise((void *)first, last - first, MADV_HUGEPAGE);
+    if (first < last) os_prefer_huge_pages((void *)first, last - first);
 }
 
 /* The arena. Gaps are sorted by place, and a block takes the first that fits, so the same hot
@@ -55,27 +46,13 @@ static bool open_chunk(arena *a, int64_t number) {
     return insert(&a->gaps, a->gaps.count, (span){top | begin, top | chunk.end});
 }
 
-static bool is_limited(int resource) {
-    struct rlimit limit;
-    return !getrlimit(resource, &limit) && limit.rlim_cur != RLIM_INFINITY;
-}
-
-/* As they do under `ulimit -v` or `-d`, and with strict overcommit. */
-static bool untouched_pages_count(void) {
-    char mode = 0;
-    int file = open("/proc/sys/vm/overcommit_memory", O_RDONLY | O_CLOEXEC);
-    bool strict = file >= 0 && read(file, &mode, 1) == 1 && mode == '2';
-    if (file >= 0) close(file);
-    return strict || is_limited(RLIMIT_AS) || is_limited(RLIMIT_DATA);
-}
-
 static bool add_chunk(arena *a, int64_t block_bytes) {
-    if (!a->usual_chunk) a->usual_chunk = untouched_pages_count() ? SMALL_PAGE_BYTES : CHUNK;
+    if (!a->usual_chunk) a->usual_chunk = os_charges_untouched_pages() ? SMALL_PAGE_BYTES : CHUNK;
     int64_t least = block_bytes <= SMALL_PAGE_BYTES ? SMALL_PAGE_BYTES
                                                     : round_up(block_bytes + HUGE_PAGE, HUGE_PAGE);
     int64_t bytes = larger(a->usual_chunk, least);
     /* The kernel weighs an oversized chunk against the machine's memory, and may refuse it. */
-    char *pages = map_pages(bytes, bytes == CHUNK ? MAP_NORESERVE : 0);
+    char *pages = os_map(bytes, bytes == CHUNK);
     if (!pages && bytes > least) {
         a->usual_chunk = SMALL_PAGE_BYTES;
         return add_chunk(a, block_bytes);
@@ -84,7 +61,7 @@ static bool add_chunk(arena *a, int64_t block_bytes) {
     prefer_huge_pages(pages + SMALL_PAGE_BYTES, pages + bytes);
     if (insert(&a->chunks, a->chunks.count, (span){(uint64_t)pages, (uint64_t)pages + bytes}))
         return open_chunk(a, a->chunks.count - 1);
-    munmap(pages, bytes);
+    os_unmap(pages, bytes);
     return false;
 }
 
@@ -140,7 +117,7 @@ void arena_reset(arena *a, bool keep_memory) {
             a->chunks.items[kept] = chunk;
             open_chunk(a, kept++);
         } else {
-            munmap((void *)chunk.begin, chunk.end - chunk.begin);
+            os_unmap((void *)chunk.begin, chunk.end - chunk.begin);
         }
     }
     a->chunks.count = kept;
@@ -149,7 +126,7 @@ void arena_reset(arena *a, bool keep_memory) {
 /* Scratch. */
 
 void scratch_free(scratch *s) {
-    if (s->data) munmap(s->data, s->bytes);
+    if (s->data) os_unmap(s->data, s->bytes);
     *s = (scratch){0};
 }
 
@@ -158,7 +135,7 @@ bool scratch_fit(scratch *s, int64_t bytes) {
     if (!is_possible_size(bytes)) return false;
     scratch_free(s);
     bytes = round_up(bytes + bytes / 4, bytes < SMALL_PAGE_BYTES / 2 ? SMALL_PAGE_BYTES : HUGE_PAGE);
-    s->data = map_pages(bytes, 0);
+    s->data = os_map(bytes, false);
     if (!s->data) return false;
     s->bytes = bytes;
     if (bytes > HUGE_PAGE) prefer_huge_pages(s->data, (char *)s->data + bytes);
@@ -173,8 +150,8 @@ typedef struct { int64_t capacity, shelf; } output_header;
 static _Atomic(output_header *) shelves[SHELVES][SHELF_DEPTH];
 
 static void output_free(output_header *header) {
-    if (header->capacity < MAPPED_OUTPUT) free(header);
-    else munmap(header, header->capacity);
+    if (header->capacity < MAPPED_OUTPUT) os_aligned_free(header);
+    else os_unmap(header, header->capacity);
 }
 
 /* The slack lets an output that grows with each run, such as a decoder's cache, stay put. */
@@ -188,8 +165,8 @@ static output_header *output_from_shelf(int64_t shelf, int64_t size) {
         /* A small result must not pin a large block. */
         if (size <= header->capacity && header->capacity <= 4 * size) return header;
         if (size > header->capacity && header->capacity >= MAPPED_OUTPUT) {
-            output_header *grown = mremap(header, header->capacity, with_slack(size), MREMAP_MAYMOVE);
-            if (grown != MAP_FAILED) return grown->capacity = with_slack(size), grown;
+            output_header *grown = os_remap(header, header->capacity, with_slack(size));
+            if (grown) return grown->capacity = with_slack(size), grown;
         }
         output_free(header);
     }
@@ -202,10 +179,10 @@ void *output_take(int64_t index, int64_t bytes, bool recycle) {
     output_header *header = recycle ? output_from_shelf(shelf, size) : NULL;
     if (!header) {
         int64_t capacity = with_slack(size);
-        header = capacity < MAPPED_OUTPUT ? aligned_alloc(LINE, capacity) : (void *)map_pages(capacity, 0);
+        header = capacity < MAPPED_OUTPUT ? os_aligned_alloc(LINE, capacity) : os_map(capacity, false);
         if (!header) return NULL;
         /* All of it or none, since only a mapping that is in one piece can grow. */
-        if (size >= 2 * HUGE_PAGE) madvise(header, capacity, MADV_HUGEPAGE);
+        if (size >= 2 * HUGE_PAGE) os_prefer_huge_pages(header, capacity);
         *header = (output_header){capacity, shelf};
     }
     return (char *)header + LINE;

@@ -3,14 +3,6 @@
  * no core delays nothing. Workers start on first use, and again in a forked child. */
 #include "support.h"
 
-#include <limits.h>
-#include <linux/futex.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 enum { IDLE, OFFERED, RUNNING };
 enum { WORKER_YIELDS_AFTER_NS = 50000, LEADER_YIELDS_AFTER_NS = 300000 };
 enum { SPINS_PER_CLOCK_READ = 32, NEIGHBOURS = 4, MOST_TASKS = 1 << 30 };
@@ -26,7 +18,7 @@ typedef struct {
     int64_t first;
     /* The worker's own. */
     struct team *team;
-    pthread_t thread;
+    uintptr_t thread;
     scratch scratch;
 } slot;
 _Static_assert(offsetof(slot, team) == LINE, "a launch must fit one cache line");
@@ -43,7 +35,7 @@ typedef struct team {
 
 static void wake(team *t, uint32_t workers) {
     atomic_fetch_and(&t->sleeping, ~workers);
-    syscall(SYS_futex, &t->sleeping, FUTEX_WAKE_BITSET_PRIVATE, INT_MAX, 0, 0, workers);
+    os_wake(&t->sleeping, workers);
 }
 
 /* Runs what is left of `share`, in ever smaller pieces: its owner from the front, others from the back. */
@@ -83,21 +75,20 @@ static bool is_offered(slot *s) {
 static void sleep_until_woken(team *t, slot *self) {
     uint32_t bit = 1u << (self - t->slots) % 32;
     uint32_t sleeping = atomic_fetch_or(&t->sleeping, bit) | bit;
-    if (atomic_load(&self->state) != OFFERED && !t->stopping)
-        syscall(SYS_futex, &t->sleeping, FUTEX_WAIT_BITSET_PRIVATE, sleeping, 0, 0, bit);
+    if (atomic_load(&self->state) != OFFERED && !t->stopping) os_wait(&t->sleeping, sleeping, bit);
 }
 
 static bool await_offer(team *t, slot *self) {
     for (int64_t since = 0; !t->stopping;) {
         for (int spin = 0; spin < SPINS_PER_CLOCK_READ; spin++, relax())
             if (is_offered(self)) return true;
-        int64_t now = nanoseconds();
+        int64_t now = os_nanoseconds();
         if (!since) since = now;
         if (now - since >= t->spin_ns) {
             sleep_until_woken(t, self);
             since = 0;
         } else if (now - since > WORKER_YIELDS_AFTER_NS) {
-            sched_yield();
+            os_yield();
         }
     }
     return false;
@@ -116,16 +107,6 @@ static void *serve(void *own_slot) {
     return NULL;
 }
 
-/* Linux often queues a new thread behind its maker, and leaves it there for many milliseconds. */
-static void move_off_this_cpu(pthread_t thread) {
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
-    cpu_set_t others = allowed;
-    CPU_CLR(sched_getcpu(), &others);
-    pthread_setaffinity_np(thread, sizeof others, &others);
-    pthread_setaffinity_np(thread, sizeof allowed, &allowed);
-}
-
 /* Returns how many threads can take part, the leader among them. */
 static int64_t start_workers(team *t, const launch *l) {
     if (t->process != l->process) {
@@ -134,16 +115,11 @@ static int64_t start_workers(team *t, const launch *l) {
         t->started = 1;
         t->sleeping = 0;
     }
-    if (t->started >= l->threads) return l->threads;
-    sigset_t all, before; /* Signals are for the application's threads. */
-    sigfillset(&all);
-    sigdelset(&all, SIGBUS); /* Were it blocked, weights that are cut short would end the process. */
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    while (t->started < l->threads &&
-           !pthread_create(&t->slots[t->started].thread, NULL, serve, &t->slots[t->started]))
-        move_off_this_cpu(t->slots[t->started++].thread);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return t->started;
+    for (; t->started < l->threads; t->started++) {
+        slot *worker = &t->slots[t->started];
+        if (!os_thread_start(&worker->thread, serve, worker)) return t->started;
+    }
+    return l->threads;
 }
 
 static void await_finish(slot *s, const launch *l) {
@@ -152,11 +128,11 @@ static void await_finish(slot *s, const launch *l) {
     for (int64_t since = 0;;) {
         for (int spin = 0; spin < SPINS_PER_CLOCK_READ; spin++, relax())
             if (atomic_load_explicit(&s->state, memory_order_acquire) == IDLE) return;
-        int64_t now = nanoseconds();
+        int64_t now = os_nanoseconds();
         if (!since) since = now;
         if (now - since < LEADER_YIELDS_AFTER_NS) continue;
         if (l->while_waiting) l->while_waiting(l->job.kernel);
-        sched_yield();
+        os_yield();
     }
 }
 
@@ -207,10 +183,12 @@ static int32_t run_launch(pool *p, const launch *l) {
     return status;
 }
 
+int64_t onnxkiln_pool_version(void) { return POOL_VERSION; }
+
 pool *onnxkiln_pool_open(int64_t threads, int64_t spin_ns) {
     threads = smaller(threads, UINT16_MAX);
     size_t bytes = sizeof(team) + threads * sizeof(slot);
-    team *t = aligned_alloc(_Alignof(team), bytes);
+    team *t = os_aligned_alloc(_Alignof(team), bytes);
     if (!t) return NULL;
     memset(t, 0, bytes);
     t->pool = (pool){run_launch, threads};
@@ -222,9 +200,9 @@ void onnxkiln_pool_close(pool *p) {
     team *t = (team *)p;
     t->stopping = true;
     wake(t, ~0u);
-    for (int64_t i = 1; t->process == getpid() && i < t->started; i++) {
-        pthread_join(t->slots[i].thread, NULL);
+    for (int64_t i = 1; t->process == os_process_id() && i < t->started; i++) {
+        os_thread_join(t->slots[i].thread);
         scratch_free(&t->slots[i].scratch);
     }
-    free(t);
+    os_aligned_free(t);
 }

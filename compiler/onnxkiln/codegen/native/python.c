@@ -3,7 +3,6 @@
  * The symbols are weak, because the library also loads where there is no Python. */
 #include "support.h"
 
-typedef struct object object;
 #define PYTHON extern __attribute__((weak))
 PYTHON char PyDict_Type, PyList_Type;
 PYTHON object *PyDict_GetItem(object *, object *), *PyList_GetItem(object *, intptr_t);
@@ -20,7 +19,7 @@ PYTHON object *PyObject_CallFunction(object *, const char *, ...);
 PYTHON void PyErr_Fetch(object **, object **, object **), PyErr_Restore(object *, object *, object *);
 
 enum { C_CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITEABLE = 0x400 };
-enum { NEEDS_CONVERSION = 0, COPIED_OUTPUT = 2048 };
+enum { COPIED_OUTPUT = 2048 };
 
 /* What follows an ndarray's object header. */
 typedef struct {
@@ -30,31 +29,6 @@ typedef struct {
     object *base, *dtype;
     int flags;
 } array;
-
-typedef struct {
-    object *name, *dtype;
-    int64_t item_bytes, rank;
-    int64_t shape[]; /* Negative where the size is free. */
-} port;
-
-/* Filled in by onnxkiln_runtime.native. */
-typedef struct {
-    context *context;
-    int64_t *args;
-    object **held;
-    int64_t header_bytes; /* Of a Python object; its type is the header's last word. */
-    object *library, *ndarray;
-    object *(*new_array)(object *type, object *dtype, int rank, int64_t *shape, int64_t *strides,
-                         void *data, int flags, object *);
-    int (*set_base)(object *array, object *base);
-    unsigned char (*same_types)(object *, object *);
-    int64_t inputs, outputs;
-    const port *ports;
-    object *serve_step; /* Called with a step's index and the address of its arguments. */
-    /* Private. */
-    void *thread_state;
-    object *exception[3];
-} binding;
 
 static array *fields(const binding *b, object *o) { return (array *)((char *)o + b->header_bytes); }
 static void *type_of(const binding *b, object *o) { return ((void **)fields(b, o))[-1]; }
@@ -69,7 +43,7 @@ static bool read_input(const binding *b, const port *p, object *value, int64_t *
     if (a->dtype != p->dtype && !b->same_types(a->dtype, p->dtype)) return false;
     args[0] = (int64_t)a->data;
     for (int axis = 0; axis < p->rank; axis++) {
-        if (p->shape[axis] >= 0 && p->shape[axis] != a->shape[axis]) return false;
+        if (p->shape[axis] != FREE_SIZE && p->shape[axis] != a->shape[axis]) return false;
         args[1 + axis] = a->shape[axis];
     }
     return true;
@@ -105,9 +79,9 @@ static object *adopt_output(const binding *b, const port *p, int64_t *args) {
 
 static object *collect_outputs(const binding *b, const port *p, int64_t *args) {
     object *outputs = PyList_New(b->outputs);
-    const int64_t *offers = b->context->offers;
+    const offer *offers = b->context->offers;
     for (int64_t i = 0; i < b->outputs; i++, args += 1 + p->rank, p = next_port(p)) {
-        bool offered = offers && offers[2 * i] == args[0];
+        bool offered = offers && offers[i].address == args[0];
         if (!outputs) {
             if (!offered) onnxkiln_release((void *)args[0]);
             continue;
@@ -125,12 +99,12 @@ static object *collect_outputs(const binding *b, const port *p, int64_t *args) {
 
 /* The first exception, on whichever thread, is raised again when the run has ended. */
 static void keep_exception(binding *b) {
-    if (b->exception[0]) PyErr_Clear();
-    else PyErr_Fetch(&b->exception[0], &b->exception[1], &b->exception[2]);
+    if (b->error_type) PyErr_Clear();
+    else PyErr_Fetch(&b->error_type, &b->error, &b->traceback);
 }
 
-static bool signal_handler_raised(context *c) {
-    binding *b = c->binding;
+static bool signal_handler_raised(run *r) {
+    binding *b = r->binding;
     PyEval_RestoreThread(b->thread_state);
     bool raised = PyErr_CheckSignals();
     if (raised) keep_exception(b);
@@ -139,9 +113,9 @@ static bool signal_handler_raised(context *c) {
 }
 
 static int32_t call_python(context *c, int64_t step, int64_t *args) {
-    binding *b = c->binding;
+    binding *b = ((run *)c)->binding;
     int gil = PyGILState_Ensure();
-    object *result = PyObject_CallFunction(b->serve_step, "ll", (long)step, (long)args);
+    object *result = PyObject_CallFunction(b->serve_step, "LL", (long long)step, (long long)args);
     if (!result) keep_exception(b);
     Py_DecRef(result);
     PyGILState_Release(gil);
@@ -150,8 +124,8 @@ static int32_t call_python(context *c, int64_t step, int64_t *args) {
 
 /* A METH_O function. `feed` is a dict of arrays by name, or a list with one for each input.
  * Returns the list of outputs, or an integer: a failure, or NEEDS_CONVERSION if nothing ran. */
-object *onnxkiln_python_call(object *self, object *feed) {
-    binding *b = PyLong_AsVoidPtr(self);
+object *onnxkiln_python_call(object *binding_address, object *feed) {
+    binding *b = PyLong_AsVoidPtr(binding_address);
     bool named = type_of(b, feed) == &PyDict_Type;
     if (named ? PyDict_Size(feed) != b->inputs : type_of(b, feed) != &PyList_Type)
         return PyLong_FromLong(NEEDS_CONVERSION);
@@ -163,17 +137,17 @@ object *onnxkiln_python_call(object *self, object *feed) {
     }
     /* Another thread may change the feed during the run. */
     for (int64_t i = 0; i < b->inputs; i++) Py_IncRef(b->held[i]);
-    context *c = b->context;
-    c->interrupted = signal_handler_raised;
-    c->callback = call_python;
-    c->binding = b;
-    b->exception[0] = NULL;
+    run *r = (run *)b->context;
+    r->interrupted = signal_handler_raised;
+    r->context.callback = call_python;
+    r->binding = b;
+    b->error_type = NULL;
     b->thread_state = PyEval_SaveThread();
-    int32_t failure = onnxkiln_entry(c, b->args);
+    int32_t failure = onnxkiln_entry(b->context, b->args);
     PyEval_RestoreThread(b->thread_state);
     for (int64_t i = 0; i < b->inputs; i++) Py_DecRef(b->held[i]);
-    if (b->exception[0]) {
-        PyErr_Restore(b->exception[0], b->exception[1], b->exception[2]);
+    if (b->error_type) {
+        PyErr_Restore(b->error_type, b->error, b->traceback);
         return NULL;
     }
     return failure ? PyLong_FromLong(failure) : collect_outputs(b, p, args);

@@ -1,27 +1,13 @@
-/* What the files of this folder share. They are linked into every artifact.
- * `onnxkiln_*` functions are the library's exports, which docs/artifact-format.md describes;
- * `kiln_*` functions are the contract with generated code. */
-#define _GNU_SOURCE
-#include <stdatomic.h>
-#include <stdbool.h>
+/* What the C files of this folder share. */
+#pragma once
 #include <stddef.h>
-#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <time.h>
+
+#include "abi.h"
+#include "os.h"
 
 enum { LINE = 64, HUGE_PAGE = 2 << 20 };
-
-enum failure {
-    FAILED_INDEX = 1,
-    FAILED_DIVISION,
-    FAILED_CHECK,
-    FAILED_MEMORY,
-    FAILED_CANCELLED,
-    FAILED_CALLBACK,
-    FAILED_INTERRUPTED,
-};
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -29,12 +15,6 @@ static inline int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) 
 
 /* No address space is this large, and sums of sizes below it cannot overflow. */
 static inline bool is_possible_size(int64_t bytes) { return bytes >= 0 && bytes < 1LL << 47; }
-
-static inline int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000 + now.tv_nsec;
-}
 
 static inline void relax(void) {
 #ifdef __x86_64__
@@ -59,48 +39,16 @@ void arena_reset(arena *, bool keep_memory);
 bool scratch_fit(scratch *, int64_t bytes);
 void scratch_free(scratch *);
 void *output_take(int64_t index, int64_t bytes, bool recycle);
-void onnxkiln_release(void *output);
 
-/* pool.c */
+/* cpu.c */
 
-typedef struct {
-    int32_t (*run)(int64_t kernel, int64_t *args, int64_t begin, int64_t end, void *scratch);
-    int64_t kernel;
-    int64_t *args;
-    int64_t tasks, scratch_bytes;
-} job;
-
-typedef struct {
-    job job;
-    int64_t threads, grain, process;
-    void *scratch;
-    void (*while_waiting)(int64_t kernel);
-} launch;
-
-/* A pool made by one library serves others, so they reach it through these two members alone. */
-typedef struct pool {
-    int32_t (*run)(struct pool *, const launch *);
-    int64_t threads;
-} pool;
+/* Of a list of LLVM's names that ends with NULL. Gives NULL if the processor has them all. */
+const char *first_missing_feature(const char *const *features);
 
 /* context.c */
 
-typedef struct { int64_t step, start, end, flops, bytes, thread; } event;
-
-typedef struct context {
-    /* Set by the caller. */
-    void *weights;
-    pool *pool, *branch_pool;
-    int32_t (*callback)(struct context *, int64_t step, int64_t *args);
-    const volatile int32_t *cancel;
-    const int64_t *offers; /* For each output, the address and size of the caller's buffer. */
-    int64_t keep_memory, profile;
-    /* Read by the caller. */
-    _Atomic int64_t failure;
-    int64_t culprit, first_detail, second_detail;
-    event *events;
-    int64_t event_count;
-    /* Private. */
+typedef struct run {
+    context context;
     int64_t event_capacity;
     arena arena;
     scratch scratch;
@@ -109,16 +57,8 @@ typedef struct context {
     int64_t process;
     bool branching;
     atomic_flag lock;
-    bool (*interrupted)(struct context *);
-    void *binding;
+    bool (*interrupted)(struct run *);
+    binding *binding;
     uintptr_t caller;
     int64_t polls, next_signal_check;
-} context;
-
-int32_t onnxkiln_entry(context *, int64_t *args);
-
-/* Generated code. */
-
-int32_t kiln_main(context *, int64_t *args, void *weights);
-int32_t kiln_kernel(int64_t kernel, int64_t *args, int64_t begin, int64_t end, void *scratch);
-int32_t kiln_branch(context *, int64_t branch, int64_t *frame);
+} run;

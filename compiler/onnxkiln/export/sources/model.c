@@ -1,29 +1,25 @@
 /* The C interface of an exported model, around the artifact's own library. */
 #include "support.h"
 
-#include <dlfcn.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <sys/auxv.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "MODEL.h"
 
 enum { PORTS = MODEL_INPUTS + MODEL_OUTPUTS, KEPT_CONTEXTS = 64, SPIN_NS = 1000000 };
 
 const MODEL_port MODEL_ports[] = {$ports};
-static const char *const messages[] = {$messages};
-static const char *const steps[] = {$steps};
-static const char *const features[] = {$features}; /* As Linux names them, less underscores. */
+/* The runtime's texts of failures: for each check, for each step, and for memory. */
+static const char *const failed_check[] = {$failed_check};
+static const char *const bad_index[] = {$bad_index};
+static const char *const zero_division[] = {$zero_division};
+static const char no_memory[] = $no_memory, impossible_size[] = $impossible_size;
+static const char *const features[] = {$features};
 static const char code[] = $code;
 static const int64_t weights_bytes = $weights_bytes;
 static const uint32_t weights_checksum = $weights_checksum;
 static const bool parallel = $parallel;
-
-int64_t usable_cpus(void);
 
 struct MODEL {
     void *library, *weights;
@@ -46,34 +42,9 @@ static int fail(const char *format, ...) {
     return 1;
 }
 
-/* The features of this CPU, each between spaces. */
-static bool list_features(char *line, int size) {
-    FILE *file = fopen("/proc/cpuinfo", "re");
-    bool found = false;
-    while (file && !found && fgets(line, size - 1024, file))
-        found = !strncmp(line, "$features_key", strlen("$features_key"));
-    if (file) fclose(file);
-    char *end = line;
-    for (char *c = line; found && *c; c++)
-        if (*c != '_') *end++ = *c == '\n' ? ' ' : *c;
-    *end = 0;
-#ifdef __aarch64__ /* An emulator may show its host's /proc/cpuinfo. */
-    static const char *const hwcaps[] = {$hwcaps};
-    for (int bit = 0; hwcaps[bit]; bit++)
-        if (getauxval(AT_HWCAP) >> bit & 1) end += sprintf(end, " %s ", hwcaps[bit]);
-    if (getauxval(AT_HWCAP2) >> 13 & 1) end += sprintf(end, " i8mm ");
-#endif
-    return *line;
-}
-
 static int check_cpu(void) {
-    char line[16384], word[64];
-    if (!list_features(line, sizeof line)) return 0;
-    for (const char *const *feature = features; *feature; feature++) {
-        snprintf(word, sizeof word, " %s ", *feature);
-        if (!strstr(line, word)) return fail("This CPU lacks the feature %s", *feature);
-    }
-    return 0;
+    const char *missing = first_missing_feature(features);
+    return missing ? fail("This CPU lacks the feature %s", missing) : 0;
 }
 
 static uint32_t add_to_crc(uint32_t crc, const void *data, int64_t bytes) {
@@ -96,11 +67,11 @@ static uint32_t add_block(uint32_t crc, const char *block, int64_t bytes) {
 
 /* Into private memory, so that nothing which later happens to the file can reach a run. */
 static int read_weights(MODEL *m, const char *path) {
-    FILE *file = fopen(path, "rbe");
+    FILE *file = fopen(path, "rb");
     if (!file) return fail("Cannot read %s: %s", path, strerror(errno));
-    char *pages = mmap(0, weights_bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (pages == MAP_FAILED) return fclose(file), fail("No memory for the weights in %s", path);
-    madvise(m->weights = pages, weights_bytes, MADV_HUGEPAGE);
+    char *pages = m->weights = os_map(weights_bytes + 1, false);
+    if (!pages) return fclose(file), fail("No memory for the weights in %s", path);
+    os_prefer_huge_pages(pages, weights_bytes);
     int64_t done = 0;
     uint32_t checksum = 0;
     for (int64_t got; (got = fread(pages + done, 1, smaller(BLOCK_BYTES, weights_bytes + 1 - done), file));
@@ -112,31 +83,17 @@ static int read_weights(MODEL *m, const char *path) {
     return 0;
 }
 
-/* dlopen knows a loaded library by its path, and a descriptor's number soon serves again.
- * So the path also spells the inode's number, in "/" and "./". */
-static void *open_library(int descriptor) {
-    struct stat status;
-    char path[192], *end = path + sprintf(path, "/proc/self/fd/");
-    if (fstat(descriptor, &status)) return NULL;
-    for (int bit = 63; bit >= 0; bit--) end += sprintf(end, status.st_ino >> bit & 1 ? "./" : "/");
-    sprintf(end, "%d", descriptor);
-    return dlopen(path, RTLD_NOW);
-}
-
 static int load_code(MODEL *m, int threads) {
-    int descriptor = memfd_create("onnxkiln", MFD_CLOEXEC);
-    bool written = descriptor >= 0 && write(descriptor, code, sizeof code) == sizeof code;
-    if (written) m->library = open_library(descriptor);
-    if (!m->library) fail("Cannot load the code: %s", written ? dlerror() : strerror(errno));
-    if (descriptor >= 0) close(descriptor);
-    if (!m->library) return 1;
-    m->context_open = dlsym(m->library, "onnxkiln_context_open");
-    m->context_close = dlsym(m->library, "onnxkiln_context_close");
-    m->pool_close = dlsym(m->library, "onnxkiln_pool_close");
-    m->release = dlsym(m->library, "onnxkiln_release");
-    m->entry = dlsym(m->library, "onnxkiln_entry");
-    pool *(*pool_open)(int64_t, int64_t) = dlsym(m->library, "onnxkiln_pool_open");
-    if (threads <= 0) threads = usable_cpus();
+    const char *reason;
+    m->library = os_library_open(code, sizeof code, &reason);
+    if (!m->library) return fail("Cannot load the code: %s", reason);
+    m->context_open = os_library_symbol(m->library, "onnxkiln_context_open");
+    m->context_close = os_library_symbol(m->library, "onnxkiln_context_close");
+    m->pool_close = os_library_symbol(m->library, "onnxkiln_pool_close");
+    m->release = os_library_symbol(m->library, "onnxkiln_release");
+    m->entry = os_library_symbol(m->library, "onnxkiln_entry");
+    pool *(*pool_open)(int64_t, int64_t) = os_library_symbol(m->library, "onnxkiln_pool_open");
+    if (threads <= 0) threads = os_usable_cpus();
     m->pool = pool_open(threads, SPIN_NS);
     m->branch_pool = parallel ? pool_open(threads, 0) : NULL;
     return 0;
@@ -156,8 +113,8 @@ void MODEL_close(MODEL *m) {
         if (m->idle[i]) m->context_close(m->idle[i]);
     if (m->pool) m->pool_close(m->pool);
     if (m->branch_pool) m->pool_close(m->branch_pool);
-    if (m->library) dlclose(m->library);
-    if (m->weights) munmap(m->weights, weights_bytes + 1);
+    if (m->library) os_library_close(m->library);
+    if (m->weights) os_unmap(m->weights, weights_bytes + 1);
     free(m);
 }
 
@@ -178,12 +135,13 @@ static void give_context(MODEL *m, context *c) {
 }
 
 static int explain(const context *c) {
+    if (c->failure == FAILED_INDEX) return fail("%s", bad_index[c->culprit]);
+    if (c->failure == FAILED_DIVISION) return fail("%s", zero_division[c->culprit]);
     long long first = c->first_detail, second = c->second_detail;
-    if (c->failure == FAILED_INDEX) return fail("%s: an index is out of range", steps[c->culprit]);
-    if (c->failure == FAILED_DIVISION) return fail("Integer division by zero in %s", steps[c->culprit]);
-    if (c->failure != FAILED_CHECK) return fail("Cannot allocate %lld bytes for a tensor", first);
+    const char *text = first < 0 ? impossible_size : no_memory;
+    if (c->failure == FAILED_CHECK) text = failed_check[c->culprit];
     char *end = error;
-    for (const char *text = messages[c->culprit]; *text && end < error + sizeof error - 24; text++) {
+    for (; *text && end < error + sizeof error - 24; text++) {
         bool detail = !strncmp(text, "{0}", 3) || !strncmp(text, "{1}", 3);
         end += detail ? sprintf(end, "%lld", text[1] == '0' ? first : second) : sprintf(end, "%c", *text);
         text += 2 * detail;

@@ -2,8 +2,6 @@
  * The structures are those of DLPack and of TVM's stable C ABI. */
 #include "support.h"
 
-#include <dlfcn.h>
-#include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
 
@@ -21,7 +19,7 @@ typedef struct {
     uint64_t offset;
 } dl_tensor;
 
-/* One block, freed by `free`, so that a tensor may outlive this library. */
+/* One block, which the C library frees, so that a tensor may outlive this library. */
 typedef struct {
     dl_tensor tensor;
     void *owner;
@@ -43,18 +41,16 @@ static MODEL *model;
 static char why_not_open[1024];
 
 static void open_model(void) {
-    void *ffi = dlopen("libtvm_ffi.so", RTLD_NOW | RTLD_NOLOAD);
-    tvm.raise = dlsym(ffi, "TVMFFIErrorSetRaisedFromCStr");
-    tvm.from_dlpack = dlsym(ffi, "TVMFFITensorFromDLPack");
-    tvm.get_global = dlsym(ffi, "TVMFFIFunctionGetGlobal");
-    tvm.call = dlsym(ffi, "TVMFFIFunctionCall");
-    tvm.release = dlsym(ffi, "TVMFFIObjectDecRef");
-    Dl_info self;
-    char path[PATH_MAX];
-    dladdr(&model, &self);
-    const char *slash = strrchr(self.dli_fname, '/');
-    int folder = slash ? slash - self.dli_fname + 1 : 0;
-    snprintf(path, sizeof path, "%.*sMODEL.weights", folder, self.dli_fname);
+    void *ffi = os_library_find("tvm_ffi");
+    tvm.raise = os_library_symbol(ffi, "TVMFFIErrorSetRaisedFromCStr");
+    tvm.from_dlpack = os_library_symbol(ffi, "TVMFFITensorFromDLPack");
+    tvm.get_global = os_library_symbol(ffi, "TVMFFIFunctionGetGlobal");
+    tvm.call = os_library_symbol(ffi, "TVMFFIFunctionCall");
+    tvm.release = os_library_symbol(ffi, "TVMFFIObjectDecRef");
+    const char *self = os_library_path(&model), *slash = strrchr(self, '/');
+    int folder = slash ? slash - self + 1 : 0;
+    char path[4096];
+    snprintf(path, sizeof path, "%.*sMODEL.weights", folder, self);
     model = MODEL_open(path, 0);
     snprintf(why_not_open, sizeof why_not_open, "%s", MODEL_error());
 }
@@ -88,10 +84,10 @@ static int wrap_output(const MODEL_tensor *output, int index, any *result) {
     const MODEL_port *port = &MODEL_ports[index];
     int64_t bytes = port->element_bytes;
     for (int axis = 0; axis < port->rank; axis++) bytes *= output->shape[axis];
-    managed_tensor *copy = aligned_alloc(LINE, round_up(sizeof *copy + bytes, LINE));
+    managed_tensor *copy = os_aligned_alloc(LINE, round_up(sizeof *copy + bytes, LINE));
     if (!copy) return raise_error("MemoryError", "Cannot allocate an output");
     copy->tensor = (dl_tensor){copy->data, CPU_DEVICE, 0, port->rank, types[index], copy->shape, NULL, 0};
-    copy->deleter = free;
+    copy->deleter = os_aligned_free;
     memcpy(copy->shape, output->shape, sizeof copy->shape);
     memcpy(copy->data, output->data, bytes);
     *result = (any){TENSOR_OBJECT, 0, NULL};

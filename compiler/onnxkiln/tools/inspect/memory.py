@@ -21,7 +21,7 @@ def working_bytes(artifact: Artifact, threads: int, feeds: Mapping[str, Any]) ->
         raise Unsupported(f"working memory is measured on the CPU, not on {kind}")
     options, running = SessionOptions(), RunOptions()
     options.intra_op_num_threads = threads
-    program = Program(artifact, options)
+    program = Program(artifact, options.program_options())
     try:
         Path("/proc/self/clear_refs").write_text(_FORGET_PEAK)
     except OSError as error:

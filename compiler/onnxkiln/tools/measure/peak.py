@@ -61,8 +61,7 @@ def _multiply_add_loop() -> tuple[Callable[..., object], int]:
             {" ".join(f"sink = {s};" for s in sums)}
         }}"""
     with tempfile.TemporaryDirectory(prefix="onnxkiln-") as folder:
-        code, exports, library = (Path(folder, name) for name in ("peak.c", "exports", "peak.so"))
+        code, library = Path(folder, "peak.c"), Path(folder, "peak.so")
         code.write_text(source)
-        exports.write_text("{ global: spin; local: *; };")
-        library.write_bytes(build_library([code], cpu.triple(), exports))
+        library.write_bytes(build_library([code], cpu.triple(), exports=["spin"]))
         return ctypes.CDLL(str(library)).spin, lanes

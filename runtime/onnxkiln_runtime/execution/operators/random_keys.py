@@ -9,15 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ...api import options
-
 
 class RandomKeys:
     """A new key on each call. With a seed, every session gives the same sequence of them."""
 
-    def __init__(self, step: int) -> None:
+    def __init__(self, step: int, default_seed: int | None = None) -> None:
         self._calls = count()
-        self._default = None if options.default_seed is None else f"{options.default_seed} {step}"
+        self._default = None if default_seed is None else f"{default_seed} {step}"
 
     def __call__(self, *, seed: int | None) -> np.ndarray[Any, Any]:
         source = self._default if seed is None else seed
