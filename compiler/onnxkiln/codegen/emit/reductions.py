@@ -12,8 +12,11 @@ from onnxkiln_passes.ir.expr import Expr, Load, Reduce, When, apply, const
 from onnxkiln_passes.ir.sizes import Counter, Size
 from onnxkiln_passes.ir.term import substitute
 
+from .costs import cost
+from .formulas import coalesce, loads_in
 from .intrinsics import Patched, accumulated, raw
-from .lanes import coalesce, cost, guess, is_dense, lane_of, lanes_in, loads_in
+from .lanes import is_dense, lane_of, lanes_in
+from .typical_sizes import guess
 
 if TYPE_CHECKING:
     from .emitter import Emitter

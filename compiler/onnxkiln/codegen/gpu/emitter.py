@@ -29,8 +29,8 @@ from onnxkiln_runtime.gpu.commands import Fault
 
 from .. import tir
 from ..emit.emitter import Emitter
+from ..emit.formulas import coalesce
 from ..emit.intrinsics import Raw, accumulated
-from ..emit.lanes import coalesce
 from ..tir import Tir
 from ..tir.builder import FunctionBuilder
 from .plan import GpuPlan, Grid, Unfit

@@ -15,7 +15,7 @@ from onnxkiln_passes.ir.dtypes import I64
 from onnxkiln_passes.ir.expr import Buffer, Expr, apply, const, reduce, when
 from onnxkiln_passes.ir.sizes import Shape, Size
 
-from ...emit.lanes import guess
+from ...emit.typical_sizes import guess
 from ..emitter import DeviceEmitter
 from ..plan import WARP, GpuPlan, Grid
 

@@ -12,7 +12,7 @@ from onnxkiln_passes.ir.op import FormulaOp, Op
 from onnxkiln_passes.ir.primitives import common_shape
 from onnxkiln_passes.ir.sizes import Shape, Size
 
-from ...emit.lanes import guess
+from ...emit.typical_sizes import guess
 from ..emitter import DeviceEmitter
 from ..plan import THREADS, WARP, GpuPlan, Grid, Unfit
 from .elements import fill, for_each

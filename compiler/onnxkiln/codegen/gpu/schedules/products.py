@@ -7,7 +7,7 @@ from onnxkiln_passes.ir.dtypes import F32
 from onnxkiln_passes.ir.expr import Expr, const
 from onnxkiln_passes.ir.sizes import Shape, Size
 
-from ...emit.lanes import guess
+from ...emit.typical_sizes import guess
 from ...schedules.matmul.products import sole_anchor
 from ..plan import GpuPlan
 from .rows import rows

@@ -11,7 +11,9 @@ from onnxkiln_passes.ir.op import FormulaOp
 from onnxkiln_passes.ir.sizes import Counter, Size
 from onnxkiln_passes.ir.term import free_symbols, substitute, walk
 
-from ...emit.lanes import counters_in, guess, is_dense, loads_in
+from ...emit.formulas import counters_in, loads_in
+from ...emit.lanes import is_dense
+from ...emit.typical_sizes import guess
 from ..emitter import DeviceEmitter
 from ..plan import THREADS, WARP, GpuPlan, Grid
 

@@ -12,7 +12,8 @@ from onnxkiln_passes.ir.evaluate import static
 from onnxkiln_passes.ir.expr import Buffer, Expr, const, grid, when
 from onnxkiln_passes.ir.sizes import Counter, Shape, Size
 
-from ...emit.lanes import is_dense, loads_in
+from ...emit.formulas import loads_in
+from ...emit.lanes import is_dense
 from ...schedules.matmul.tile import BLOCK_DEPTH, LONG_DEPTH
 from ..emitter import DeviceEmitter
 from ..plan import THREADS, GpuPlan, Grid

@@ -20,8 +20,8 @@ from onnxkiln_passes.ir.sizes import Shape, Size
 from ...emit.approximations import exp_flushed
 from ...emit.emitter import Emitter
 from ...emit.intrinsics import multiply_add, raw
-from ...emit.lanes import guess
 from ...emit.transposition import copy_across
+from ...emit.typical_sizes import guess
 from ...plan import THREADS, Plan, Stage, scratch
 from ..loops import materialize
 from ..matmul.products import addressable

@@ -11,9 +11,11 @@ from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.kinds import is_depthwise
 from onnxkiln_passes.ir.sizes import Shape, Size
 
+from ...emit.costs import cost
 from ...emit.emitter import Emitter
 from ...emit.intrinsics import multiply_add
-from ...emit.lanes import cost, guess, lane_of, lanes_in
+from ...emit.lanes import lane_of, lanes_in
+from ...emit.typical_sizes import guess
 from ...plan import Plan, Stage
 from ..loops import materialize
 from ..matmul.multiplier import has_light_epilogue

@@ -12,7 +12,7 @@ from onnxkiln_passes.ir.sizes import Quotient
 from onnxkiln_passes.ir.term import walk
 
 from ...emit.approximations import exp_flushed
-from ...emit.lanes import counters_in, reductions_in, rewritten
+from ...emit.formulas import counters_in, reductions_in, rewritten
 from ...kernel import flat
 from ...plan import Plan
 from .counters import split_at_quotients, with_joined_reductions

@@ -10,7 +10,7 @@ from onnxkiln_passes.ir.expr import Expr, Reduce
 from onnxkiln_passes.ir.sizes import Counter, Quotient
 from onnxkiln_passes.ir.term import free_symbols, substitute, walk
 
-from ...emit.lanes import coalesce, rewritten
+from ...emit.formulas import coalesce, rewritten
 
 
 def split_at_quotients(counters: Sequence[Counter], part: Any) -> tuple[list[Counter], Any]:

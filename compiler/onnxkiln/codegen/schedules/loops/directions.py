@@ -10,8 +10,11 @@ from onnxkiln_passes.ir.expr import Expr, Load, Reduce
 from onnxkiln_passes.ir.sizes import Counter
 from onnxkiln_passes.ir.term import walk
 
-from ...emit.lanes import SHUFFLED_STRIDES, cost, guess, is_dense, loads_in, reductions_in
+from ...emit.costs import cost
+from ...emit.formulas import loads_in, reductions_in
+from ...emit.lanes import SHUFFLED_STRIDES, is_dense
 from ...emit.reductions import dense_counter
+from ...emit.typical_sizes import guess
 
 # In cycles, roughly: for a vector that is shuffled together, and for an element moved on its own.
 _SHUFFLED, _SCATTERED = 2.0, 1.2

@@ -10,9 +10,12 @@ from onnxkiln_passes.ir.expr import Expr, Load
 from onnxkiln_passes.ir.sizes import Counter, Size
 from onnxkiln_passes.ir.term import substitute
 
+from ...emit.costs import cost
 from ...emit.emitter import Emitter
-from ...emit.lanes import coalesce, cost, guess, lanes_in, reductions_in
+from ...emit.formulas import coalesce, reductions_in
+from ...emit.lanes import lanes_in
 from ...emit.transposition import store_shuffled
+from ...emit.typical_sizes import guess
 from ...plan import Plan, Stage
 from .directions import interleaved_counter, scattered_loads, tiled_counter, vector_counter
 from .pieces import Piece, guards_in, pieces

@@ -14,7 +14,8 @@ from onnxkiln_passes.ir.expr import Expr, Load, Reduce, When, when
 from onnxkiln_passes.ir.sizes import Counter, Size
 from onnxkiln_passes.ir.term import Term, replace, substitute, walk
 
-from ...emit.lanes import formulas_in, guess, reductions_in
+from ...emit.formulas import formulas_in, reductions_in
+from ...emit.typical_sizes import guess
 from ...plan import Plan
 from .nest import add_nest
 

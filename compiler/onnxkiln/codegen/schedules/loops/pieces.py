@@ -10,7 +10,8 @@ from onnxkiln_passes.ir.expr import Expr, Lookup, Reduce, When, when
 from onnxkiln_passes.ir.sizes import Counter, Poly, Size
 from onnxkiln_passes.ir.term import substitute, walk
 
-from ...emit.lanes import formulas_in, lane_of, rewritten
+from ...emit.formulas import formulas_in, rewritten
+from ...emit.lanes import lane_of
 
 
 class Piece(NamedTuple):

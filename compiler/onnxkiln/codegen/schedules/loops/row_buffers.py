@@ -9,7 +9,8 @@ from onnxkiln_passes.ir.expr import Apply, Buffer, Expr, Load, Reduce
 from onnxkiln_passes.ir.sizes import Counter, Size
 from onnxkiln_passes.ir.term import Term, replace, substitute, walk
 
-from ...emit.lanes import cost, reductions_in
+from ...emit.costs import cost
+from ...emit.formulas import reductions_in
 from .directions import scattered_loads
 
 _WORTH_KEEPING = 10  # Operations for an element.

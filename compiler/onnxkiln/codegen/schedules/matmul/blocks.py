@@ -11,7 +11,7 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...emit.emitter import Emitter
-from ...emit.lanes import guess
+from ...emit.typical_sizes import guess
 from ...plan import Plan, Stage, byte_size, scratch
 from .multiplier import Left, Multiplier, has_light_epilogue, prefetch_epilogue
 from .products import Product, has_dense_rows, is_addressable

@@ -6,7 +6,7 @@ from onnxkiln_passes.ir import primitives, sizes
 from onnxkiln_passes.ir.expr import Formula
 from onnxkiln_passes.ir.term import substitute
 
-from ...emit.lanes import guess
+from ...emit.typical_sizes import guess
 from ...plan import Plan
 from ..loops import fill
 from .blocks import Blocks

@@ -10,7 +10,7 @@ from onnxkiln_passes.ir.expr import Apply, Const, Expr, Formula, When, grid
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Counter
 
-from ...emit.lanes import guess
+from ...emit.typical_sizes import guess
 from ...instructions import available
 from ...instructions.instruction import Instruction
 from ...plan import Plan

@@ -12,8 +12,10 @@ from onnxkiln_passes.ir.graph import Node, Value
 from onnxkiln_passes.ir.sizes import Counter, Quotient, Shape, Size
 from onnxkiln_passes.ir.term import free_symbols, walk
 
+from ...emit.costs import cost
 from ...emit.emitter import Emitter
-from ...emit.lanes import cost, guess, loads_in
+from ...emit.formulas import loads_in
+from ...emit.typical_sizes import guess
 from ...kernel import Kernel
 from ...plan import Plan, byte_size, scratch
 from .panels.layout import Row

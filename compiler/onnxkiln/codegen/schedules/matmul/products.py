@@ -13,7 +13,8 @@ from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 from onnxkiln_passes.ir.term import walk
 
-from ...emit.lanes import counters_in, is_dense, loads_in
+from ...emit.formulas import counters_in, loads_in
+from ...emit.lanes import is_dense
 from ...instructions import for_types
 from ...kernel import flat
 from ...plan import Plan

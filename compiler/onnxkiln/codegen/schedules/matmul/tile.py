@@ -16,7 +16,8 @@ from onnxkiln_passes.ir.expr import Buffer, Expr, const
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...emit.emitter import Emitter
-from ...emit.lanes import guess, lane_of, lanes_in
+from ...emit.lanes import lane_of, lanes_in
+from ...emit.typical_sizes import guess
 from ...instructions.instruction import Instruction, Issue
 from ...instructions.portable import MULTIPLY_ADD
 from ...plan import Plan

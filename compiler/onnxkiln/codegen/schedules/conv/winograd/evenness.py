@@ -16,8 +16,9 @@ from onnxkiln_passes.ir.expr import Expr, Formula, apply, const, within
 from onnxkiln_passes.ir.sizes import Shape
 
 from ....emit.emitter import Emitter
-from ....emit.lanes import guess, lanes_in
+from ....emit.lanes import lanes_in
 from ....emit.reductions import across_lanes
+from ....emit.typical_sizes import guess
 from .choice import Axis
 
 _WIDEST_RATIO = 16  # Of the patch's largest magnitude to a window's.

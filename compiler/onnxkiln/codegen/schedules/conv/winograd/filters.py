@@ -16,7 +16,7 @@ from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Size
 
 from ....emit.emitter import Emitter
-from ....emit.lanes import guess
+from ....emit.typical_sizes import guess
 from ....plan import Plan, scratch
 from ...matmul.panels.layout import arrange_panels
 from ...matmul.split import prefetcher

@@ -13,8 +13,10 @@ from onnxkiln_passes.ir.expr import Expr, Formula, Load, const, grid, when, with
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 
+from ....emit.costs import cost
 from ....emit.emitter import Emitter
-from ....emit.lanes import cost, guess, lane_of, lanes_in
+from ....emit.lanes import lane_of, lanes_in
+from ....emit.typical_sizes import guess
 from ....instructions import for_types
 from ....plan import Plan, Stage, scratch
 from ...loops import materialize

@@ -14,8 +14,10 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Counter, Shape, Size
 from onnxkiln_passes.ir.term import replace, substitute, walk
 
+from ....emit.costs import cost
 from ....emit.emitter import Emitter
-from ....emit.lanes import cost, guess, loads_in
+from ....emit.formulas import loads_in
+from ....emit.typical_sizes import guess
 from ....plan import Plan, byte_size
 from ..tile import Tile
 from .layout import Layout, Panels, Sweep, arrange_leaf

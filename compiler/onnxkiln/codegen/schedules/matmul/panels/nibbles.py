@@ -21,8 +21,9 @@ from onnxkiln_passes.ir.term import substitute
 from onnxkiln_passes.patterns import made_by
 
 from ....emit.emitter import Emitter
+from ....emit.formulas import loads_in
 from ....emit.intrinsics import multiply_add
-from ....emit.lanes import guess, loads_in
+from ....emit.typical_sizes import guess
 from ....kernel import Kernel
 from ..tile import Tile
 from .layout import arrange_leaf
