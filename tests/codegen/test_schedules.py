@@ -313,9 +313,9 @@ def test_a_random_layer_matches_onnx_runtime(kind, seed, tmp_path, monkeypatch):
             options = SessionOptions()
             options.intra_op_num_threads = threads
             results += InferenceSession(tmp_path / "layer.kiln", options).run(None, feeds)
-        for result in results:
-            tolerance = 2e-5 * np.abs(expected).max() if expected.dtype.kind == "f" else 0
-            np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, strict=True)
+        tolerance = 2e-5 * np.abs(expected).max() if expected.dtype.kind == "f" else 0
+        np.testing.assert_allclose(results[0], expected, rtol=0, atol=tolerance, strict=True)
+        assert len({result.tobytes() for result in results}) == 1
 
 
 @pytest.mark.parametrize(("space", "kernel"), [((24, 27), [3, 3]), ((200,), [7])])

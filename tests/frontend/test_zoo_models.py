@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from benchmarks.rounding import compare_layers
@@ -86,6 +87,22 @@ def test_a_quantised_model_differs_by_rounding_alone(name):
     feeds, *_ = cases_in(folder).values()
     layers = compare_layers(onnx.load(folder / "model.onnx"), feeds)
     assert layers and [layer for layer in layers if not layer.is_rounding] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "source"), [("minilm-int8", "minilm"), ("resnet50-qdq", "resnet50")]
+)
+def test_a_whole_quantised_model_is_as_near_its_float_model_as_onnx_runtimes(name, source):
+    path = built(name) / "model.onnx"
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    ours, theirs = compiled(path), onnxruntime.InferenceSession(path, options)
+    exact = reference(built(source) / "model.onnx")
+    for feeds in cases_in(path.parent).values():
+        right = exact(feeds)
+        assert relative_error(ours(feeds), right) < 1.15 * relative_error(
+            theirs.run(None, feeds), right
+        )
 
 
 @pytest.mark.parametrize("name", [n for n in (*main.MODELS, *second.MODELS) if n not in QUANTISED])

@@ -6,6 +6,7 @@ from onnxkiln_passes import manager, rewrite
 from onnxkiln_passes.ir.parse import parse_function
 from onnxkiln_passes.ir.text import print_function
 from onnxkiln_passes.ir.verify import verify
+from onnxkiln_passes.precision import quantized
 
 from .programs import assert_same_results, read_cases
 
@@ -37,7 +38,8 @@ def applied(monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.rule}: {case.why}")
-def test_a_pass_gives_the_expected_program_and_keeps_the_results(case, applied):
+def test_a_pass_gives_the_expected_program_and_keeps_the_results(case, applied, monkeypatch):
+    monkeypatch.setattr(quantized, "rewrite", manager.rewrite)
     function = parse_function(case.before)
     PASSES[case.pass_name](function)
     verify(function)
