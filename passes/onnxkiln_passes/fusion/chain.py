@@ -71,8 +71,11 @@ def _makes_gates(first: Node, product: Node, body: Block, gates: Value) -> bool:
     if product.op is not p.matmul or any(map(is_anchor, body.nodes)):
         return False
     (region,), slices, after = first.regions, gate_slices(body, gates), downstream(body, gates)
-    fed = [param for param, x in zip(region.params, first.operands) if x.data is None]
-    varying = {*fed, *(node.result for param in fed for node in downstream(region, param))}
+    variable = [param for param, x in zip(region.params, first.operands) if x.data is None]
+    varying = {
+        *variable,
+        *(node.result for param in variable for node in downstream(region, param)),
+    }
     if product.operands[1] in varying or len(slices) < 2 or set(slices) != set(gates.users):
         return False
     shape, columns = slices[0].result.shape, gates.shape[-1]

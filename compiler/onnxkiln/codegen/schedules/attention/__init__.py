@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxkiln_passes.ir import composites, sizes
 from onnxkiln_passes.ir.dtypes import F32, I64
-from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, apply, const, reduce
+from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, apply, at_least, const, reduce
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 
@@ -67,7 +67,7 @@ class _Attention:
         )
         self.totals = scratch("totals", F32, tile.width)
         # A mask that differs from query to query is transposed to lie as the scores do.
-        self.turned = {
+        self.transposed_masks = {
             mask: scratch(f"mask{number}", mask.dtype, self.block, tile.width)
             for number, mask in enumerate(self.masks)
             if mask.rank > 1 and mask.shape[-2] != 1
@@ -81,16 +81,13 @@ class _Attention:
         runs = sizes.select(even, THREADS, 1)
 
         def body(e: Emitter, task: Size) -> None:
-            extents = (
-                count_of_runs := e.index(runs),
-                *self.heads,
-                e.index(blocks // count_of_runs),
-            )
+            run_count = e.index(runs)
+            extents = (run_count, *self.heads, e.index(blocks // run_count))
             run, *head, block = map(e.index, sizes.unravel(task, extents), extents)
             first = e.index(run * extents[-1] + block) * self.tile.width
             count = e.index(sizes.minimum(self.tile.width, self.queries - first))
             e.choose(
-                [self.queries - first - _FEW_QUERIES - 1],
+                at_least(self.queries - first, _FEW_QUERIES + 1),
                 lambda: self._many(e, tuple(head), first),
                 lambda: self._few(e, tuple(head), first, count),
             )
@@ -113,7 +110,7 @@ class _Attention:
                 heads * blocks,
                 cycles,
                 body,
-                [*self.buffers, self.totals, *self.turned.values()],
+                [*self.buffers, self.totals, *self.transposed_masks.values()],
                 flops,
             )
         )
@@ -169,7 +166,7 @@ class _Attention:
 
         with e.loop(count // 2) as pair:
             weigh([2 * pair, 2 * pair + 1])
-        e.choose([count % 2 - 1], lambda: weigh([count - 1]))
+        e.choose(at_least(count % 2, 1), lambda: weigh([count - 1]))
 
     def _many(self, e: Emitter, head: Shape, first: Size) -> None:
         tile = self.tile
@@ -203,7 +200,7 @@ class _Attention:
         def of_head(x: Formula) -> Formula:
             return Formula(F32, x.shape[-2:], lambda i: x[(*head, *i)])
 
-        offsets = Formula(F32, (self.tile.width if self.turned else 1, self.keys), offset)
+        offsets = Formula(F32, (self.tile.width if self.transposed_masks else 1, self.keys), offset)
         queries = Formula.of(self.block_of_queries)
         return MaskedKeys(self.tile, offsets, queries, of_head(self.k), of_head(self.v))
 
@@ -226,8 +223,8 @@ class _Attention:
             def keep_scores(rows: Rows) -> None:
                 for (key, dots), column in product(rows, columns):
                     masks = (
-                        self.turned[x][key, column]
-                        if x in self.turned
+                        self.transposed_masks[x][key, column]
+                        if x in self.transposed_masks
                         else x[(*head, 0, start + key)]
                         for x in self.masks
                     )
@@ -237,7 +234,8 @@ class _Attention:
 
             def start_key(key: Size) -> Callable[[Shape], Expr]:
                 """Keys and values are often far apart, where no hardware prefetcher follows."""
-                for source, ahead in [] if self.copies else [(self.k, 2 * tile.rows), (self.v, 0)]:
+                rows_ahead = [] if self.copies else [(self.k, 2 * tile.rows), (self.v, 0)]
+                for source, ahead in rows_ahead:
                     for d in range(0, min(guess(source.shape[-1]), 256), 16):
                         load = source[(*head, start + key + ahead, d)]
                         assert isinstance(load, Load)
@@ -256,11 +254,11 @@ class _Attention:
                 start_key,
                 lambda d, column: self.block_of_queries[d[0], column],
             )
-            for mask, turned in self.turned.items():
+            for mask, transposed in self.transposed_masks.items():
                 copy_across(
                     e, tile.width, count, tile.lanes,
                     lambda row, key: mask[(*head, self._query(first + row), start + key)],
-                    lambda row, key, value: e.store(turned[key, row], value),
+                    lambda row, key, value: e.store(transposed[key, row], value),
                 )  # fmt: skip
             tile.sweep(e, count, self.keys, scoring, keep_scores, inline=not self.attrs["softcap"])
             for column in columns:

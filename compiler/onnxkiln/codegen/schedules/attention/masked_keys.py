@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from onnxkiln_passes.ir.dtypes import BOOL, F32, I32, I64
-from onnxkiln_passes.ir.expr import Expr, Formula, Load, apply, const, reduce
+from onnxkiln_passes.ir.expr import Expr, Formula, Load, apply, at_least, const, reduce
 from onnxkiln_passes.ir.sizes import Size
 
 from ...emit.emitter import Emitter
@@ -51,7 +51,7 @@ class MaskedKeys:
             count = e.index(e.read_index(left_out) // self.tile.rows) * self.tile.rows
             yield e.index(total - count)
             e.store(again, const(False, BOOL))
-            e.choose([count - 1], lambda: self._check(e, count, ceiling, highest, again))
+            e.choose(at_least(count, 1), lambda: self._check(e, count, ceiling, highest, again))
             e.store(left_out, const(0, I64))
 
     def _check(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from onnxkiln_passes.ir import primitives, sizes
-from onnxkiln_passes.ir.expr import Expr, Formula, Load, const, grid, when, within
+from onnxkiln_passes.ir.expr import Expr, Formula, Load, at_least, const, grid, when, within
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.kinds import is_depthwise
 from onnxkiln_passes.ir.sizes import Shape, Size
@@ -111,7 +111,7 @@ class Strips:
             run(e.index(start, self.width - self.length + 1), self.length, guarded=True)
 
         outside: Callable[[], None] = partial(
-            e.choose, [self.width - self.length], overlapping, one_by_one
+            e.choose, at_least(self.width, self.length), overlapping, one_by_one
         )
         if isinstance(self.count, int):
             ragged = [

@@ -10,7 +10,7 @@ from ...emit.typical_sizes import guess
 from ...plan import Plan
 from ..loops import fill
 from .blocks import Blocks
-from .few_rows import add_in_place, suits_in_place
+from .few_rows import add_unpacked, suits_unpacked
 from .products import conv_product, matmul_product, sole_anchor
 
 
@@ -21,8 +21,8 @@ def matmul(plan: Plan) -> bool:
     (*_, rows, columns), b = node.result.shape, node.operands[1]
     rows = rows if b.rank > 2 else sizes.product(node.result.shape[:-1])
     few_rows = 0 if plan.kernel.is_constant(b) else sizes.less(rows, 3)
-    in_place = suits_in_place(plan, node)
-    if guess(columns) < 3 or (few_rows == 1 and in_place == 0):
+    unpacked = suits_unpacked(plan, node)
+    if guess(columns) < 3 or (few_rows == 1 and unpacked == 0):
         return False
     symbol = sizes.as_symbol(columns)
     one_column = sizes.equal(columns, 1) if symbol and b.rank == 2 else 0
@@ -35,15 +35,16 @@ def matmul(plan: Plan) -> bool:
                 lambda i: substitute(whole.element(i), {symbol: 1}),
             )
             fill(plan, plan.kernel.output, column)
-    if in_place != 0:
-        with plan.only_if(in_place):
-            add_in_place(plan, node)
-    left = (1 - one_column) * (1 - in_place)
-    if left * few_rows != 0:
-        with plan.only_if(left * few_rows):
+    if unpacked != 0:
+        with plan.only_if(unpacked):
+            add_unpacked(plan, node)
+    otherwise = (1 - one_column) * (1 - unpacked)
+    dot_products, tiled = otherwise * few_rows, otherwise * (1 - few_rows)
+    if dot_products != 0:
+        with plan.only_if(dot_products):
             fill(plan, plan.kernel.output, whole)
-    if left * (1 - few_rows) != 0:
-        with plan.only_if(left * (1 - few_rows)):
+    if tiled != 0:
+        with plan.only_if(tiled):
             Blocks(plan, matmul_product(plan, node), plan.kernel.result).store(plan.kernel.output)
     return True
 
@@ -53,7 +54,9 @@ def conv(plan: Plan) -> bool:
         return False
     *_, channels, filters = map(guess, node.operands[1].shape)
     columns = filters // node.attrs["groups"]
-    if (columns < 4 and channels == 1 and filters > columns) or (columns < 3 and channels >= 8):
+    nearly_depthwise = columns < 4 and channels == 1 and filters > columns
+    long_dot_products = columns < 3 and channels >= 8
+    if nearly_depthwise or long_dot_products:
         return False
     Blocks(plan, conv_product(plan, node), plan.kernel.result).store(plan.kernel.output)
     return True

@@ -1,4 +1,4 @@
-"""A few rows times a large fed matrix, which would take longer to pack than to multiply.
+"""A few rows times a large non-constant matrix, which would take longer to pack than to multiply.
 
 A tile takes a few of the matrix's rows at a time, so that they are read from left to right.
 """
@@ -21,11 +21,12 @@ _MOST_ROWS, _LEAST_SIDE = 16, 128
 _STEPS, _PANELS = 8, 32  # What a task reads at a time.
 
 
-def suits_in_place(plan: Plan, node: Node) -> Size:
+def suits_unpacked(plan: Plan, node: Node) -> Size:
     """Whether a run's sizes do."""
-    (a, b), fed = plan.kernel.operands(node), not plan.kernel.is_constant(node.operands[1])
+    a, b = plan.kernel.operands(node)
     plain = b.rank == 2 and b.dtype.is_float and has_dense_rows(b)
-    if not (fed and plain and is_addressable(a) and is_addressable(b)):
+    addressable = is_addressable(a) and is_addressable(b)
+    if plan.kernel.is_constant(node.operands[1]) or not (plain and addressable):
         return 0
     large = [sizes.less(_LEAST_SIDE - 1, side) for side in b.shape]
     few_rows = sizes.less_equal(sizes.product(a.shape[:-1]), _MOST_ROWS)
@@ -33,7 +34,7 @@ def suits_in_place(plan: Plan, node: Node) -> Size:
     return sizes.all_of([*large, few_rows, accurate])
 
 
-def add_in_place(plan: Plan, node: Node) -> None:
+def add_unpacked(plan: Plan, node: Node) -> None:
     a, b = plan.kernel.operands(node)
     rows, (depth, columns) = sizes.product(a.shape[:-1]), b.shape
     tile = Tile(b.dtype, 4, 2, plan.target.lanes(b.dtype.itemsize), unroll=2)

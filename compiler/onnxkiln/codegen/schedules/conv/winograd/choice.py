@@ -14,8 +14,8 @@ from onnxkiln_passes.ir.dtypes import Array
 from onnxkiln_passes.ir.evaluate import static
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Size
-from onnxkiln_passes.ir.term import substitute
 
+from ....emit.typical_sizes import guess_sides
 from ....plan import Plan
 from ...matmul.integers import as_bytes
 from .toom_cook import POINT_COUNTS, ToomCook
@@ -23,8 +23,7 @@ from .toom_cook import POINT_COUNTS, ToomCook
 _MOST_POINTS = 36  # Larger patches lose too much accuracy.
 _BYTES_A_CYCLE = 7  # What one core reads from main memory, which is where large weights are.
 _TRANSFORM_CYCLES = 3  # For one vector at one point of a patch.
-_TYPICAL_POSITIONS = 1024  # In a map whose size only a run knows.
-_TYPICAL_IMAGE_SIDE = 384
+_NOT_OVERLAPPED = 0.3  # Of the shorter of reading and multiplying.
 _WORTHWHILE = 0.85
 
 
@@ -95,28 +94,26 @@ def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
     *lengths, channels, columns = static(node.operands[1].shape)
     batch, *space, _ = node.result.shape
     lanes, exact = plan.target.lanes(), not node.result.dtype.is_float
-    images, extents = batch if isinstance(batch, int) else 1, _typical(space)
+    images, extents = batch if isinstance(batch, int) else 1, guess_sides(space)
+    positions = images * math.prod(extents)
 
     def product_cycles(rows: int, depth: int, itemsize: int = 2 if exact else 4) -> float:
-        arithmetic = rows * depth * math.ceil(columns / lanes) / (3 if exact else 2)
+        steps_a_cycle = 3 if exact else 2
+        arithmetic = rows * depth * math.ceil(columns / lanes) / steps_a_cycle
         memory = itemsize * depth * columns / _BYTES_A_CYCLE
-        return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
+        return max(arithmetic, memory) + _NOT_OVERLAPPED * min(arithmetic, memory)
 
     def cycles(axes: Sequence[Axis]) -> float:
         rows = images * math.prod(static([axis.patches(n) for axis, n in zip(axes, extents)]))
         depth = channels * math.prod(axis.pieces for axis in axes)
         vectors = math.ceil(depth / lanes) + math.ceil(columns / lanes)
-        copying = images * math.prod(extents) * depth * copies_phases(axes, channels, lanes)
-        transforms = rows * vectors * _TRANSFORM_CYCLES
-        return (
-            math.prod(a.points for a in axes) * (product_cycles(rows, depth) + transforms) + copying
-        )
+        each_point = product_cycles(rows, depth) + rows * vectors * _TRANSFORM_CYCLES
+        copying = positions * depth if copies_phases(axes, channels, lanes) else 0
+        return math.prod(axis.points for axis in axes) * each_point + copying
 
     every = product(*map(_options, lengths, node.attrs["strides"], node.attrs["dilations"]))
     fitting = [axes for axes in every if 1 < math.prod(a.points for a in axes) <= _MOST_POINTS]
-    direct = product_cycles(
-        images * math.prod(extents), math.prod(lengths) * channels, 1 if exact else 4
-    )
+    direct = product_cycles(positions, math.prod(lengths) * channels, 1 if exact else 4)
     if bytes_ := as_bytes(plan, node):
         direct *= bytes_.instruction.time
     if exact:  # Only the smallest patch needs no fractions but halves.
@@ -127,20 +124,6 @@ def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
     best = next(iter(ranked))
     default = best if cycles(ranked[best]) < _WORTHWHILE * direct else "direct"
     return ranked.get(plan.knob("patch", default, ["direct", *ranked]))
-
-
-def _typical(space: Sequence[Size]) -> list[int]:
-    """A free side is a moderate one, or less if the model has shrunk an image that far."""
-    rank = max(1, sum(size != 1 for size in space))
-    longest = round(_TYPICAL_POSITIONS ** (1 / rank))
-
-    def side(size: Size) -> int:
-        if isinstance(size, int):
-            return size
-        shrunk: int = substitute(size, dict.fromkeys(size.free, _TYPICAL_IMAGE_SIDE))
-        return longest if rank == 1 else min(max(shrunk, 8), longest)
-
-    return list(map(side, space))
 
 
 def _label(axes: Sequence[Axis]) -> str:

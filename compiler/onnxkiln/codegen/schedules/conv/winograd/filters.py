@@ -49,10 +49,9 @@ class Filters:
         )
 
     def _tiles_a_block(self) -> int:
-        cache, tile_bytes = (
-            self.plan.target.cache_bytes,
-            4 * self.points * self.tile.rows * self.depth,
-        )
+        """Larger filters need more rows to pay for reading them."""
+        cache = self.plan.target.cache_bytes
+        tile_bytes = 4 * self.points * self.tile.rows * self.depth
         if self.bytes <= cache // 3:
             return max(1, (24 << 10) // tile_bytes)
         if self.bytes <= 2 * cache:

@@ -62,10 +62,8 @@ class Patches:
         plan.replaced.add((node, 1))
 
     def _input(self) -> _Input:
-        x, before = (
-            self.plan.kernel.operands(self.node)[0],
-            tuple(p for p, _ in self.node.attrs["pads"]),
-        )
+        x = self.plan.kernel.operands(self.node)[0]
+        before = tuple(pad for pad, _ in self.node.attrs["pads"])
         if not copies_phases(self.axes, guess(x.shape[-1]), self.tile.lanes):
             cheap = has_dense_rows(x) and guess(cost(x.element(grid(x.shape)))) <= _REREAD_COST
             return _Input(x if cheap else materialize(self.plan, x), before, self.axes)
