@@ -48,16 +48,17 @@ def measure(folder: Path, records: Path, tasks: int, points: int) -> None:
 
 
 def sample(task: Task, count: int) -> list[Candidate]:
-    rng = random.Random(task.digest)
+    rng = random.Random(task.problem)
     points = filter(None, (task.space.anywhere(rng) for _ in range(count)))
     return [Candidate(task, point) for point in points]
 
 
 def read_pools(records: Path) -> list[Pool]:
-    found: dict[str, dict[object, list[Trial]]] = {}
+    found: dict[tuple[str, int], dict[object, list[Trial]]] = {}
     for trial in read_records(records).trials:
         if trial.speedup:
-            found.setdefault(trial.kernel, {}).setdefault(key_of(trial.knobs), []).append(trial)
+            points = found.setdefault((trial.problem, trial.size), {})
+            points.setdefault(key_of(trial.knobs), []).append(trial)
     return [list(map(_averaged, points.values())) for points in found.values()]
 
 

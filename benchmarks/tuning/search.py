@@ -44,7 +44,8 @@ def replay(pools: Sequence[Pool], strategy: Strategy, seed: int) -> list[int]:
         chooser, turn = strategy(seen, rng), turn + 1
         for task, trials in enumerate(left):
             if trials:
-                tried = [trial.features for trial in seen if trial.kernel == trials[0].kernel]
+                own = trials[0].problem, trials[0].size
+                tried = [trial.features for trial in seen if (trial.problem, trial.size) == own]
                 seen.append(trials.pop(chooser([trial.features for trial in trials], tried)))
                 if not needed[task] and seen[-1].speedup >= goals[task]:
                     needed[task] = turn
@@ -58,7 +59,7 @@ def report(pools: Sequence[Pool], seeds: int) -> None:
     print(table.header)
     for pool, means in zip(pools, needed.T):
         (schedule,) = (name for name in pool[0].features if name.startswith("schedule="))
-        name = f"{schedule.removeprefix('schedule=')} {pool[0].kernel[:6]}"
+        name = f"{schedule.removeprefix('schedule=')} `{pool[0].problem}`"
         near = sum(trial.speedup >= goal(pool) for trial in pool[1:])
         cells = name, str(len(pool) - 1), str(near), f"{goal(pool) * NEAR:.2f}"
         print(table.row([*cells, *(f"{mean:.1f}" for mean in means)]))

@@ -6,6 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 import onnxkiln
 
 DEPTH, COLUMNS = 40, 56
+PROBLEM = "matmul(f32[?, 40], constant f32[40, 56]) -> f32"
 WEIGHTS = np.random.default_rng(0).standard_normal((DEPTH, COLUMNS), np.float32)
 MODEL = helper.make_model(
     helper.make_graph(
@@ -26,7 +27,7 @@ def feeds(rows):
     return {"x": np.random.default_rng(rows).standard_normal((rows, DEPTH), np.float32)}
 
 
-def call_size(rows):
+def problem_size(rows):
     return rows * (DEPTH + COLUMNS)
 
 

@@ -8,7 +8,6 @@ from tools.command_line import refuse, succeed
 from tuning import dense
 
 import onnxkiln
-from onnxkiln.codegen.objects import digest
 from onnxkiln.driver import Generator
 from onnxkiln.options import CompileOptions
 from onnxkiln.records.file import Choice, Hardware, append_records
@@ -23,12 +22,11 @@ def kernel():
     generator = Generator(CompileOptions())
     (node,) = kernel_nodes(generator.lower(dense.MODEL, lambda *_: None)[0].function.body)
     space, rng = Space(generator.plan(node, {}), partial(generator.plan, node)), random.Random(0)
-    name = digest(space.default.plan.kernel.text)
     hardware = Hardware("cpu", generator.architecture, cpu.model_name(), 2)
     return SimpleNamespace(
         settings=[space.anywhere(rng).knobs for _ in range(2)],
         hardware=hardware,
-        choice=lambda rows, knobs: Choice(name, hardware, dense.call_size(rows), knobs),
+        choice=lambda rows, knobs: Choice(dense.PROBLEM, hardware, dense.problem_size(rows), knobs),
     )
 
 
@@ -64,7 +62,7 @@ def test_stale_and_foreign_choices_are_reported_and_skipped(tmp_path, kernel):
         replace(good, hardware=replace(kernel.hardware, name="Another CPU")),
         replace(good, hardware=replace(kernel.hardware, architecture="another")),
         replace(good, hardware=replace(kernel.hardware, target="webgpu")),
-        replace(good, kernel="of another model"),
+        replace(good, problem="of another model"),
     ]
     append_records(records := tmp_path / "r.jsonl", skipped)
     records.write_bytes(records.read_bytes() + b'{"onnxkiln_rec')
@@ -87,7 +85,5 @@ def test_each_measured_size_gets_its_own_setting():
     rng = random.Random(0)
     for _ in range(300):
         by_size = {rng.randrange(rng.choice([5, 10**9])): {"k": rng.randrange(3)} for _ in "abcd"}
-        found = variants(by_size)
-        assert found[0].least == 0
         for size, knobs in by_size.items():
-            assert [v.knobs for v in found if v.least <= size][-1] == knobs
+            assert [v.knobs for v in variants(by_size, size) if v.margin >= 0][-1] == knobs

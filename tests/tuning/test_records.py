@@ -11,9 +11,9 @@ STORED = Path(__file__).with_name("stored") / "version_1.jsonl"
 HARDWARE = Hardware("cpu", "x86-64-v3", "Some CPU", 4)
 
 
-def trials(count, kernel="k"):
+def trials(count, problem="k"):
     knobs = lambda i: {"rows": i, "patch": "direct", "ahead": True, "shape": (2, 4)}
-    return [Trial(kernel, HARDWARE, 9, knobs(i), 1 + i, 2.0, {"f": 0.5}) for i in range(count)]
+    return [Trial(problem, HARDWARE, 9, knobs(i), 1 + i, 2.0, {"f": 0.5}) for i in range(count)]
 
 
 def test_records_come_back_as_written(tmp_path):
@@ -46,11 +46,12 @@ def test_a_file_cut_anywhere_loses_only_the_cut_line(tmp_path, join):
 @pytest.mark.parametrize(
     "damage",
     [
-        {"onnxkiln_records": 2},
+        {"onnxkiln_records": 3},
         {"kind": "other"},
         {"size": -1},
         {"size": 1.5},
-        {"kernel": []},
+        {"problem": []},
+        {"onnxkiln_records": 1},
         {"knobs": {"rows": {}}},
         {"knobs": 3},
         {"hardware": {}},

@@ -92,13 +92,13 @@ def test_the_search_finds_a_gain_and_hands_it_to_another_kernel(tmp_path):
                 made.knob(knob, 4, (1, 2, 4, 8, 16))
             return made
 
-        return Task([], [], Space(plan({}), plan), 1, [Case(Call(1, [], {}), 0, [0], 0.5)])
+        return Task(name, [], [], Space(plan({}), plan), 1, [Case(Call(1, [], {}), 0, [0], 0.5)])
 
     def trial(candidate, case, *_):
         knobs = candidate.point.knobs
         seconds = (0.8 if knobs["a"] == 16 else 1) * (1.5 if knobs["b"] < 4 else 1)
         known = describe(candidate.task.space, knobs)
-        return Trial(candidate.task.digest, HARDWARE, 1, knobs, seconds, 1, known)
+        return Trial(candidate.task.problem, HARDWARE, 1, knobs, seconds, 1, known)
 
     def measure(batch, deadline):
         return ((candidate, [trial(candidate, None)]) for candidate in batch)
@@ -126,7 +126,7 @@ def test_a_crash_an_error_or_a_hang_costs_one_call():
 
 def make_task(step, speedups):
     """`speedups` gives, for each unroll-and-tile setting, its speedup at each size."""
-    task = Task([f"node{step}"], [step], make_space(f"kernel{step}"), 1)
+    task = Task(f"problem{step}", [f"node{step}"], [step], make_space(f"kernel{step}"), 1)
     sizes = range(len(next(iter(speedups.values()))))
     task.cases = [Case(Call(size, [], {}), 0, [size], 0.5) for size in sizes]
     for tile, gains in speedups.items():
@@ -142,6 +142,16 @@ def test_a_shared_winner_slows_no_size_and_must_still_be_offered():
     assert [tile(task.cases[:1]), tile(task.cases[1:]), tile(task.cases)] == [2, 8, 4]
 
 
+def test_a_trial_that_lacks_a_newer_knob_stands_until_it_is_repeated():
+    task = make_task(0, {2: (1.1,)})
+    older = {"algorithm": "tiled", "tile": 8}
+    task.learn(Trial("", HARDWARE, 0, older, 1, 2, {}))
+    point, speedup = task.best(task.cases)
+    assert (point.knobs, speedup) == (older | {"unroll": 2}, 2)
+    task.learn(Trial("", HARDWARE, 0, point.knobs, 1, 1, {}))
+    assert task.best(task.cases)[0].knobs["tile"] == 2
+
+
 @pytest.mark.parametrize(
     ("inside", "elsewhere", "kept"),
     [
@@ -155,19 +165,19 @@ def test_only_what_makes_the_whole_model_faster_is_kept(tmp_path, inside, elsewh
     tasks = [make_task(step, {4: (1.5,)}) for step in range(2)]
     tuned = set()
 
-    def build(variants, nodes, deadline):
+    def build(choices, nodes, deadline):
         tuned.clear()
-        tuned.update(variants)
+        tuned.update(choice.problem for choice in choices if choice.knobs)
         (tmp_path / "m").touch()
         return Built(tmp_path / "m", [[int(node[-1])] for node in nodes], 0)
 
     def compare(path):
         before = np.ones((3, 2))
-        after = before * [x if task.text in tuned else 1 for task, x in zip(tasks, inside)]
+        after = before * [x if task.problem in tuned else 1 for task, x in zip(tasks, inside)]
         runs = {"runs.0.0": before.sum(1), "runs.0.1": after.sum(1) + elsewhere}
         return {"steps.0.0": before, "steps.0.1": after, **runs}
 
-    referee = Referee(SimpleNamespace(model=build), compare, 1, one_setting=False)
+    referee = Referee(SimpleNamespace(model=build, one_setting=False), HARDWARE, compare, 1)
     assert [task.steps[0] for task, _ in referee.confirm(tasks, np.inf).winners] == kept
     assert referee.confirm(tasks, deadline=0) is None
 

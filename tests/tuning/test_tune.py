@@ -31,7 +31,7 @@ def test_each_candidate_is_measured_at_every_size(tmp_path, model):
     assert "Whole model, 90.npz" in printed
     assert "1 thread; 0 failed, 0 resumed" in printed
     found = read_records(records)
-    sizes = [dense.call_size(2), dense.call_size(90)]
+    sizes = [dense.problem_size(2), dense.problem_size(90)]
     assert [trial.size for trial in found.trials] == sizes * 3  # The default's, then two more.
     assert all(trial.seconds > 0 for trial in found.trials)
     assert [choice.size for choice in found.choices] == sizes

@@ -12,7 +12,8 @@ from typing import Any
 from onnxkiln_runtime.api import providers
 from onnxkiln_runtime.errors import Fail, InvalidArgument, NoSuchFile
 
-VERSION = 1
+VERSION = 2
+_PROBLEM_KEYS = {1: "kernel", 2: "problem"}  # By version.
 _START = b'{"onnxkiln_records"'
 
 Setting = Mapping[str, Any]  # A value for each knob. An empty one means the defaults.
@@ -32,9 +33,9 @@ def device_name(target: str) -> str | None:
 
 @dataclass(frozen=True)
 class Record:
-    kernel: str  # A digest of its text.
+    problem: str  # Its name, or in version 1 a digest of the kernel.
     hardware: Hardware
-    size: int  # How many elements the kernel read and wrote, apart from constants.
+    size: int  # Of the problem, or in version 1 of the kernel.
     knobs: Setting
 
 
@@ -54,7 +55,7 @@ class Trial(Record):
 
 @dataclass(frozen=True)
 class Choice(Record):
-    """What a compile should use. It replaces earlier choices for its kernel and size."""
+    """What a compile should use. It replaces earlier choices for its problem and size."""
 
 
 _KINDS: dict[str, type[Record]] = {"trial": Trial, "choice": Choice}
@@ -91,15 +92,16 @@ def read_records(path: str | os.PathLike[str]) -> Records:
 
 def _parse(line: dict[str, Any]) -> Record:
     kind = _KINDS[line["kind"]]
+    line["problem"] = line[_PROBLEM_KEYS[line["onnxkiln_records"]]]
     values = {f.name: line[f.name] for f in fields(kind)}
     values["hardware"] = Hardware(**{f.name: line["hardware"][f.name] for f in fields(Hardware)})
     values["knobs"] = {k: tuple(v) if isinstance(v, list) else v for k, v in line["knobs"].items()}
     record = kind(**values)
-    hash((record.kernel, record.hardware, *record.knobs.values()))  # They serve as keys.
+    hash((record.problem, record.hardware, *record.knobs.values()))  # They serve as keys.
     sound = isinstance(record.size, int) and record.size >= 0
     if isinstance(record, Trial):
         sound &= 0 <= record.speedup < 1e30 and all(abs(x) < 1e30 for x in record.features.values())
-    if line["onnxkiln_records"] != VERSION or not sound:
+    if not sound:
         raise ValueError(line)
     return record
 

@@ -5,21 +5,30 @@ from __future__ import annotations
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
+from onnxkiln.codegen.emit.lanes import guess
 from onnxkiln.codegen.host.steps import Variant, Variants
 from onnxkiln.codegen.kernel import Kernel
-from onnxkiln.codegen.objects import digest
 from onnxkiln.codegen.plan import Plan
 from onnxkiln.options import CompileOptions
 from onnxkiln_passes.ir.graph import Block, Function, Node
 from onnxkiln_passes.ir.kinds import is_kernel
+from onnxkiln_passes.ir.sizes import Size
+from onnxkiln_runtime.errors import OnnxKilnError
 
-from .file import Hardware, Setting, device_name, read_records
+from . import version_1
+from .file import Choice, Hardware, Setting, device_name, read_records
+from .problem import problem_of
 
 Planner = Callable[[Node, Setting], Plan | None]  # None for a kernel that the target leaves out.
+BySize = Mapping[int, Setting]
+Settings = Mapping[str, BySize]  # By problem. The latest size comes last.
+
+_SCALING_ERROR = 0.2  # A kernel's size is only about proportional to its problem's.
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class Matches:
     tuned: int  # Those among them that differ from the default.
     stale: int  # Choices whose knobs the schedule no longer offers.
     foreign: int  # Choices for other hardware.
-    unused: int  # Choices for kernels that this model does not have.
+    unused: int  # Choices for problems that this model does not have.
     unreadable: int  # Lines.
 
 
@@ -42,18 +51,74 @@ def kernel_nodes(block: Block) -> Iterator[Node]:
 
 
 def offers(plan: Plan | None, knobs: Setting) -> bool:
-    """Whether a plan that was made with `knobs` took them all."""
+    """Whether a plan that was made with `knobs` took them all.
+
+    Fusion brings steps that can be switched on or off, so a kernel may lack a switch.
+    """
     return plan is not None and all(
-        name in plan.knobs and plan.knobs[name][0] == value for name, value in knobs.items()
+        plan.knobs[name][0] == value if name in plan.knobs else isinstance(value, bool)
+        for name, value in knobs.items()
     )
 
 
-def variants(by_size: Mapping[int, Setting]) -> list[Variant]:
+def variants(by_size: BySize, size: Size) -> list[Variant]:
     """Each setting serves the sizes that are nearer to its own, by ratio, than to another's."""
     measured = sorted(by_size)
     limits = [math.isqrt(low * high) + 1 for low, high in pairwise(measured)]
-    ranges = [Variant(least, by_size[size]) for least, size in zip([0, *limits], measured)]
+    margins = [0, *(size - limit for limit in limits)]
+    ranges = [Variant(margin, by_size[each]) for margin, each in zip(margins, measured)]
     return [next(alike) for _, alike in groupby(ranges, lambda variant: variant.knobs)]
+
+
+class Application:
+    """What some settings make of a function's kernels. A GPU has `one_setting` for all sizes."""
+
+    def __init__(
+        self, settings: Settings, function: Function, plan: Planner, one_setting: bool
+    ) -> None:
+        self.variants: dict[str, list[Variant]] = {}
+        self.met: set[tuple[str, int]] = set()  # The problems and sizes that some kernel has,
+        self.taken: set[tuple[str, int]] = set()  # and those whose knobs one of them offers.
+        self._settings, self._plan, self._one_setting = settings, plan, one_setting
+        kernels = ((Kernel(node), node) for node in kernel_nodes(function.body))
+        for kernel, node in {kernel.text: (kernel, node) for kernel, node in kernels}.values():
+            problem = problem_of(kernel)
+            by_size = self._usable(problem.name, node)
+            older = self._usable(version_1.kernel_digest(kernel), node)
+            if older and not (one_setting and by_size):
+                scale = guess(problem.size) / max(guess(version_1.kernel_size(kernel)), 1)
+                by_size = _not_replaced(older, scale, by_size) | by_size
+            if by_size:
+                self.variants[kernel.text] = variants(by_size, problem.size)
+
+    def _usable(self, problem: str, node: Node) -> dict[int, Setting]:
+        chosen = list(self._settings.get(problem, {}).items())
+        usable = {}
+        for size, knobs in chosen[-1:] if self._one_setting else chosen:
+            self.met.add((problem, size))
+            with suppress(OnnxKilnError):  # They may have been measured on another kernel.
+                if offers(self._plan(node, knobs), knobs):
+                    self.taken.add((problem, size))
+                    usable[size] = knobs
+        return usable
+
+
+def _not_replaced(older: BySize, scale: float, newer: BySize) -> dict[int, Setting]:
+    """Version 1's settings at the problem's sizes, but for those that have been tuned again."""
+    scaled = {round(size * scale): knobs for size, knobs in older.items()}
+    return {
+        size: knobs
+        for size, knobs in scaled.items()
+        if not any(math.isclose(size, other, rel_tol=_SCALING_ERROR) for other in newer)
+    }
+
+
+def latest_settings(choices: Iterable[Choice]) -> Settings:
+    settings: dict[str, dict[int, Setting]] = defaultdict(dict)
+    for choice in choices:
+        settings[choice.problem].pop(choice.size, None)
+        settings[choice.problem][choice.size] = choice.knobs
+    return settings
 
 
 def match(
@@ -71,26 +136,15 @@ def match(
         same = (hardware.target, hardware.architecture) == (options.target, architecture)
         return same and name in (None, hardware.name)
 
-    latest: dict[str, dict[int, Setting]] = defaultdict(dict)
-    for choice in (c for c in records.choices if is_ours(c.hardware)):
-        if options.target != "cpu":  # A GPU has one setting for all sizes.
-            latest[choice.kernel].clear()
-        latest[choice.kernel][choice.size] = choice.knobs
-    foreign = {(c.kernel, c.hardware, c.size) for c in records.choices if not is_ours(c.hardware)}
-
-    found, stale = {}, 0
-    for node in kernel_nodes(function.body):
-        text = Kernel(node).text
-        chosen = latest.pop(digest(text), {})
-        usable = {n: knobs for n, knobs in chosen.items() if offers(plan(node, knobs), knobs)}
-        stale += len(chosen) - len(usable)
-        if usable:
-            found[text] = variants(usable)
+    settings = latest_settings(c for c in records.choices if is_ours(c.hardware))
+    foreign = {(c.problem, c.hardware, c.size) for c in records.choices if not is_ours(c.hardware)}
+    applied = Application(settings, function, plan, one_setting=options.target != "cpu")
+    found, met = applied.variants, {problem for problem, _ in applied.met}
     return found, Matches(
         matched=len(found),
         tuned=sum(any(variant.knobs for variant in each) for each in found.values()),
-        stale=stale,
+        stale=len(applied.met - applied.taken),
         foreign=len(foreign),
-        unused=sum(map(len, latest.values())),
+        unused=sum(len(by_size) for problem, by_size in settings.items() if problem not in met),
         unreadable=records.unreadable,
     )

@@ -24,7 +24,7 @@ from .jobs import Feeds, Job, Reply
 from .machines import Fleet, Machines
 from .measuring import Bench
 from .processes import only
-from .tasks import Profile, add_cases, find_tasks
+from .tasks import Profile, add_cases, find_tasks, merge_tasks
 
 Inputs = Feeds | str | os.PathLike[str]
 
@@ -59,7 +59,7 @@ class Baseline:
         builder = Builder(generator, imported, folder)
         nodes = list(kernel_nodes(imported.function.body))
         with clock.stage("Compiling the untuned model"):
-            self._untuned = builder.model({}, nodes, clock.deadline)
+            self._untuned = builder.model([], nodes, clock.deadline)
         with clock.stage("Profiling the untuned model"):
             if cases:
                 self.profiles = self._profile(*cases)
@@ -74,7 +74,7 @@ class Baseline:
             add_cases(tasks, captured, self._untuned, self.profiles)
             tapped.path.unlink()
             self.rebuild_seconds = time.monotonic() - begun
-        self.tasks = [task for task in tasks if task.cases]
+        self.tasks = merge_tasks([task for task in tasks if task.cases])
         hardware = Hardware(options.target, generator.architecture, facts["name"], self._threads)
         self.bench = Bench(builder, machines, hardware, sum(p.seconds for p in self.profiles))
 

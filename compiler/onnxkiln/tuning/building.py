@@ -13,7 +13,8 @@ from onnxkiln.codegen.host.steps import Variant, Variants
 from onnxkiln.codegen.kernel import Kernel
 from onnxkiln.driver import Generator
 from onnxkiln.frontend import Imported
-from onnxkiln.records.file import Setting
+from onnxkiln.records.file import Choice, Setting
+from onnxkiln.records.matching import Application, latest_settings
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_runtime.errors import OnnxKilnError
 from onnxkiln_runtime.system import cpu
@@ -33,10 +34,18 @@ class Built(NamedTuple):
 class Builder:
     def __init__(self, generator: Generator, imported: Imported, folder: Path) -> None:
         self.generator, self.imported, self.folder = generator, imported, folder
+        self.one_setting = generator.options.target != "cpu"  # For all of a kernel's sizes.
         self._paths = (folder / f"{number}.kiln" for number in count())
 
-    def model(self, variants: Variants, nodes: Sequence[Node], deadline: float) -> Built:
-        return self._one(partial(self._write, self.imported, variants, nodes), deadline)
+    def model(self, choices: Sequence[Choice], nodes: Sequence[Node], deadline: float) -> Built:
+        """As a compile with these choices would make it."""
+
+        def write(path: Path) -> Built:
+            settings, function = latest_settings(choices), self.imported.function
+            applied = Application(settings, function, self.generator.plan, self.one_setting)
+            return self._write(self.imported, applied.variants, nodes, path)
+
+        return self._one(write, deadline)
 
     def tapped_model(self, tasks: Mapping[Node, int], deadline: float) -> Built:
         def write(path: Path) -> Built:

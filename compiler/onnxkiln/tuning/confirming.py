@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onnxkiln.records.file import Setting
-from onnxkiln.records.matching import variants
+from onnxkiln.records.file import Choice, Hardware, Setting
 
 from .building import Builder
 from .jobs import Reply
@@ -28,17 +27,23 @@ class Outcome:
     cases: Mapping[Case, Change] = field(default_factory=dict)  # In the first run that has each.
 
 
+def choices_of(tasks: Sequence[Task], winners: Winners, hardware: Hardware) -> list[Choice]:
+    """Every size of each problem that was tried. The heaviest task is last, so it prevails."""
+    tried = {task.problem for task in tasks if task.tried}
+    return [
+        Choice(task.problem, hardware, case.call.size, winners.get((task, case), {}))
+        for task in sorted(tasks, key=lambda task: task.share)
+        if task.problem in tried
+        for case in task.cases
+    ]
+
+
 class Referee:
     def __init__(
-        self, builder: Builder, compare: Callable[[Path], Reply], runs: int, one_setting: bool
+        self, builder: Builder, hardware: Hardware, compare: Callable[[Path], Reply], runs: int
     ) -> None:
-        """`compare` times an artifact against the untuned one. A GPU has `one_setting` a kernel."""
-        self.builder, self.compare, self.runs, self.one_setting = (
-            builder,
-            compare,
-            runs,
-            one_setting,
-        )
+        """`compare` times an artifact against the untuned one."""
+        self.builder, self.hardware, self.compare, self.runs = builder, hardware, compare, runs
 
     def confirm(self, tasks: Sequence[Task], deadline: float) -> Outcome | None:
         """None if there was no time to decide."""
@@ -55,7 +60,7 @@ class Referee:
             if (start := time.monotonic()) + seconds > deadline:
                 break
             try:
-                outcome = self._measure(winners, deadline)
+                outcome = self._measure(tasks, winners, deadline)
             except OutOfTime:
                 break
             seconds = time.monotonic() - start
@@ -72,7 +77,7 @@ class Referee:
         return faster
 
     def _together(self, task: Task, case: Case) -> Sequence[Case]:
-        return task.cases if self.one_setting else [case]
+        return task.cases if self.builder.one_setting else [case]
 
     def _gains(self, outcome: Outcome, task: Task, case: Case) -> bool:
         changes = [outcome.cases[other] for other in self._together(task, case)]
@@ -82,14 +87,9 @@ class Referee:
         changed = {run for _, case in outcome.winners for run in case.runs}
         return {run for run in changed if outcome.runs[run].after >= outcome.runs[run].before}
 
-    def _measure(self, winners: Winners, deadline: float) -> Outcome:
-        tasks = list(dict.fromkeys(task for task, _ in winners))
-        settings = {
-            task.text: variants({c.call.size: winners.get((task, c), {}) for c in task.cases})
-            for task in tasks
-        }
+    def _measure(self, tasks: Sequence[Task], winners: Winners, deadline: float) -> Outcome:
         nodes = [node for task in tasks for node in task.nodes]
-        built = self.builder.model(settings, nodes, deadline)
+        built = self.builder.model(choices_of(tasks, winners, self.hardware), nodes, deadline)
         reply, steps_of = self.compare(built.path), dict(zip(nodes, built.steps))
         built.path.unlink()
         cases = {}

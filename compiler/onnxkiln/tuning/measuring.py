@@ -111,5 +111,5 @@ class Bench:
         error: str | None = None,
     ) -> Trial:
         known = candidate.features(case, self.hardware.threads)
-        key = candidate.task.digest, self.hardware, case.call.size, candidate.point.knobs
+        key = candidate.task.problem, self.hardware, case.call.size, candidate.point.knobs
         return Trial(*key, seconds, default_seconds, known, error)

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxkiln.codegen.host.steps import call_size
 from onnxkiln.codegen.kernel import Kernel
 from onnxkiln.frontend import Imported
+from onnxkiln.records.problem import problem_of
 from onnxkiln_passes.ir import control, primitives, sizes
 from onnxkiln_passes.ir.dtypes import F32, I64, U8, Array
 from onnxkiln_passes.ir.graph import Block, Function, Node, Type, Value
 from onnxkiln_passes.ir.op import Op
-from onnxkiln_passes.ir.sizes import Shape, Symbol
-from onnxkiln_passes.ir.term import free_symbols
+from onnxkiln_passes.ir.sizes import Shape, Size, Symbol
+from onnxkiln_passes.ir.term import free_symbols, substitute
 from onnxkiln_runtime.format.element_types import native_type
 from onnxkiln_runtime.format.manifest import Port
 
@@ -27,7 +27,7 @@ from .jobs import BALLAST, BALLAST_ROW, CAPTURE, Feeds
 class Call:
     """One real call of a kernel."""
 
-    size: int
+    size: int  # Of its problem.
     symbols: Sequence[int]  # As `Kernel.symbols`.
     feeds: Feeds  # For its probe, but for the ballast.
 
@@ -42,7 +42,7 @@ def tap(function: Function, tasks: Mapping[Node, int]) -> None:
     def tapped(node: Node) -> list[Node]:
         if node not in tasks:
             return [node]
-        numbers = np.array([call_size(node), *(s.size for s in Kernel(node).outer_symbols)], object)
+        numbers = np.array([s.size for s in Kernel(node).outer_symbols], object)
         operands = [Value(Type(I64, numbers.shape), data=numbers), *_variables(node)]
         attrs = {"name": CAPTURE, "config": json.dumps({"task": tasks[node]})}
         return [Node(control.HOST, operands, attrs, []), node]
@@ -52,11 +52,15 @@ def tap(function: Function, tasks: Mapping[Node, int]) -> None:
 
 
 def tapped_call(node: Node, captured: Sequence[Array]) -> Call:
-    size, *symbols = map(int, captured[0].view(np.int64))
+    kernel, symbols = Kernel(node), captured[0].view(np.int64).tolist()
     feeds = {f"size{k}": np.array(value, np.int64) for k, value in enumerate(symbols)}
     for k, (x, content) in enumerate(zip(_variables(node), captured[1:], strict=True)):
         feeds[f"operand{k}"] = content.view(native_type(x.dtype.name))
-    return Call(size, symbols, feeds)
+    return Call(size_in_call(problem_of(kernel).size, kernel, symbols), symbols, feeds)
+
+
+def size_in_call(size: Size, kernel: Kernel, symbols: Sequence[int]) -> int:
+    return int(substitute(size, dict(zip(kernel.symbols, symbols, strict=True))))
 
 
 def can_probe(node: Node) -> bool:

@@ -37,11 +37,11 @@ _PARAMETERS = {
 
 class Ranker:
     def __init__(self, trials: Sequence[Trial], rng: random.Random) -> None:
-        """Only trials of one kernel, size and hardware are compared with each other."""
+        """Only trials of one problem, size and hardware are compared with each other."""
         self._rng, self._booster = rng, None
         groups: dict[Hashable, list[Trial]] = {}
         for trial in trials[-_MOST_TRIALS:]:
-            groups.setdefault((trial.kernel, trial.size, trial.hardware), []).append(trial)
+            groups.setdefault((trial.problem, trial.size, trial.hardware), []).append(trial)
         rows = [trial for group in groups.values() for trial in group]
         if len(rows) - len(groups) < _FEWEST_TRIALS:
             return

@@ -33,8 +33,8 @@ def search_and_confirm(
     _search(search, clock, clock.deadline - confirming, trials, len(turns))
 
     clock.report("Confirming the winners inside the model")
-    builder, compare = baseline.bench.builder, partial(baseline.compare, seconds=seconds)
-    referee = Referee(builder, compare, len(turns), one_setting=builder.generator.gpu is not None)
+    compare = partial(baseline.compare, seconds=seconds)
+    referee = Referee(baseline.bench.builder, baseline.bench.hardware, compare, len(turns))
     return referee.confirm(baseline.tasks, clock.deadline)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -27,14 +28,13 @@ class Search:
         self, tasks: Sequence[Task], bench: Bench, records: Path, earlier: list[Trial], seed: int
     ) -> None:
         self.bench, self.records = bench, records
-        self.history = list(earlier)
+        self.history = _in_todays_terms(earlier, tasks)
         self.trials = self.failures = 0
         self.tasks, self._rng = tasks, random.Random(seed)
         self._features = cache(self._describe)
-        by_digest = {task.digest: task for task in tasks}
-        for trial in earlier:
-            if trial.hardware == bench.hardware and trial.kernel in by_digest:
-                by_digest[trial.kernel].learn(trial)
+        for trial in (trial for trial in self.history if trial.hardware == bench.hardware):
+            for task in (task for task in tasks if task.problem == trial.problem):
+                task.learn(trial)
         self.resumed = sum(len(task.tried) for task in tasks)
 
     def next_batch(self, size: int) -> list[Candidate]:
@@ -91,12 +91,29 @@ class Search:
             [self._features(Candidate(task, point), case) for point in points]
             for points in (untried, [space.default, *taken])
         )
-        own = task.digest, case.call.size
-        tried += [trial.features for trial in self.history if (trial.kernel, trial.size) == own]
+        own = task.problem, case.call.size
+        tried += [trial.features for trial in self.history if (trial.problem, trial.size) == own]
         return untried[ranker.choose(known, tried)]
 
     def _describe(self, candidate: Candidate, case: Case) -> Features:
         return candidate.features(case, self.bench.hardware.threads)
+
+
+def _in_todays_terms(trials: Sequence[Trial], tasks: Sequence[Task]) -> list[Trial]:
+    """Gives version 1's trials of these tasks their problems and sizes."""
+    known = {
+        alias: (task.problem, case.call.size)
+        for task in tasks
+        for case in task.cases
+        for alias in case.aliases
+    }
+
+    def translated(trial: Trial) -> Trial:
+        key = trial.problem, trial.size
+        problem, size = known.get(key, key)
+        return replace(trial, problem=problem, size=size)
+
+    return list(map(translated, trials))
 
 
 def _unproven_leaders(task: Task) -> list[Candidate]:

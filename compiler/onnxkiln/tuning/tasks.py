@@ -1,26 +1,28 @@
-"""A model's distinct kernels that have knobs, and how much each matters."""
+"""A model's problems whose kernels have knobs, and how much each matters."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby
 from statistics import fmean
 
 import numpy as np
 
 from onnxkiln.codegen.kernel import Kernel
-from onnxkiln.codegen.objects import digest
 from onnxkiln.driver import Generator
+from onnxkiln.records import version_1
 from onnxkiln.records.file import Setting, Trial
+from onnxkiln.records.matching import offers
+from onnxkiln.records.problem import problem_of
 from onnxkiln_passes.ir.dtypes import Array
 from onnxkiln_passes.ir.graph import Node
 
 from .building import Built
 from .jobs import Reply
-from .probes import Call, can_probe, tapped_call
+from .probes import Call, can_probe, size_in_call, tapped_call
 from .space import Point, Space, key_of
 
 _SMALLEST_SHARE = 0.002
@@ -37,6 +39,8 @@ class Case:
     cold_bytes: int  # How much other memory the model reads between two calls.
     runs: list[int] = field(default_factory=list)  # The sets of inputs that give this size.
     share: float = 0  # Of each of those runs' time, summed.
+    # The digests and sizes under which version 1 recorded it.
+    aliases: list[tuple[str, int]] = field(default_factory=list)
     speedups: dict[Hashable, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     def speedup(self, key: Hashable) -> float:
@@ -47,6 +51,9 @@ class Case:
 
 @dataclass(eq=False)
 class Task:
+    """Kernels with one problem and the same sizes. The first is measured for them all."""
+
+    problem: str
     nodes: list[Node]
     steps: list[int]  # In the untuned model.
     space: Space
@@ -55,12 +62,8 @@ class Task:
     tried: dict[Hashable, Setting] = field(default_factory=dict)
 
     @property
-    def text(self) -> str:
-        return self.space.default.plan.kernel.text
-
-    @cached_property
-    def digest(self) -> str:
-        return digest(self.text)
+    def share(self) -> float:
+        return sum(case.share for case in self.cases)
 
     def learn(self, trial: Trial) -> None:
         key = key_of(trial.knobs)
@@ -81,10 +84,16 @@ class Task:
         for key in sorted(self.tried, key=speedup, reverse=True):
             if speedup(key) < WORTHWHILE:
                 break
-            point = self.space.resolve(self.tried[key])
-            if point and point.key == key:  # Otherwise the schedule has changed since the trial.
+            if point := self._point_of(key):
                 return point, speedup(key)
         return self.space.default, 1
+
+    def _point_of(self, key: Hashable) -> Point | None:
+        """A trial of another kernel or release, with other knobs, stands until it is repeated."""
+        point = self.space.resolve(self.tried[key])
+        if not point or point is self.space.default or not offers(point.plan, self.tried[key]):
+            return None
+        return point if point.key == key or point.key not in self.tried else None
 
     def wins(self) -> list[Setting]:
         """What its best candidates change."""
@@ -97,7 +106,7 @@ class Task:
 
     def promise(self) -> float:
         """What tuning might still save, likewise."""
-        return self.headroom * (sum(case.share for case in self.cases) - self.saved())
+        return self.headroom * (self.share - self.saved())
 
 
 class Profile:
@@ -130,7 +139,7 @@ class Profile:
 def find_tasks(
     generator: Generator, nodes: Sequence[Node], model: Built, profiles: Sequence[Profile]
 ) -> list[Task]:
-    """`model` gives the steps of each of `nodes`."""
+    """One for each distinct kernel. `model` gives the steps of each of `nodes`."""
     alike: dict[str, list[int]] = defaultdict(list)
     for position, node in enumerate(nodes):
         if any(profile.share(model.steps[position]) for profile in profiles):
@@ -146,7 +155,8 @@ def find_tasks(
             floor = sum(p.floors[steps].sum() for p in profiles)
             above = 1 - floor / sum(p.steps[steps].sum() for p in profiles)
             headroom = max(float(above), _LEAST_HEADROOM)
-            tasks.append(Task([nodes[p] for p in positions], steps, space, headroom))
+            problem = problem_of(plan.kernel).name
+            tasks.append(Task(problem, [nodes[p] for p in positions], steps, space, headroom))
     return tasks
 
 
@@ -165,6 +175,24 @@ def add_cases(
         case = next((case for case in task.cases if case.call.size == call.size), None)
         if case is None:
             case = Case(call, profile.cold_bytes(task.steps, model.weight_bytes))
+            kernel = task.space.default.plan.kernel
+            size = size_in_call(version_1.kernel_size(kernel), kernel, call.symbols)
+            case.aliases.append((version_1.kernel_digest(kernel), size))
             task.cases.append(case)
         case.runs.append(run)
         case.share += share
+
+
+def merge_tasks(tasks: Sequence[Task]) -> list[Task]:
+    """Kernels that will share their records are tuned as one, on the heaviest of them."""
+    merged: dict[Hashable, Task] = {}
+    for task in sorted(tasks, key=lambda task: -task.share):
+        calls = tuple((case.call.size, *case.runs) for case in task.cases)
+        heaviest = merged.setdefault((task.problem, calls), task)
+        if heaviest is not task:
+            heaviest.nodes += task.nodes
+            heaviest.steps += task.steps
+            for case, lighter in zip(heaviest.cases, task.cases):
+                case.share += lighter.share
+                case.aliases += lighter.aliases
+    return list(merged.values())

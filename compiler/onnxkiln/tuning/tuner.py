@@ -17,12 +17,12 @@ from onnxkiln.codegen.program import Progress
 from onnxkiln.driver import compiling
 from onnxkiln.frontend.files import Model
 from onnxkiln.options import CompileOptions
-from onnxkiln.records.file import Choice, Hardware, Setting, append_records, read_records
+from onnxkiln.records.file import Hardware, Setting, append_records, read_records
 from onnxkiln_runtime.errors import InvalidArgument, Unsupported
 
 from .baseline import Baseline, Inputs
 from .clock import Clock
-from .confirming import Outcome
+from .confirming import Outcome, choices_of
 from .machines import Fleet, Machines, ThisMachine
 from .measuring import Change
 from .run import search_and_confirm
@@ -95,7 +95,7 @@ def tune(
             baseline, search, clock, math.inf if trials is None else trials
         )
     if outcome:
-        append_records(path, _choices(tasks, outcome, hardware))
+        append_records(path, choices_of(tasks, outcome.winners, hardware))
     prune()
     final = outcome or Outcome()
     return Result(
@@ -110,14 +110,6 @@ def tune(
         runs=final.runs or [Change(p.seconds, p.seconds) for p in profiles],
         kernels=sorted(_kernels(tasks, profiles, final), key=lambda k: -k.before),
     )
-
-
-def _choices(tasks: Sequence[Task], outcome: Outcome, hardware: Hardware) -> Iterator[Choice]:
-    for task in (task for task in tasks if task.tried):
-        for case in task.cases:
-            yield Choice(
-                task.digest, hardware, case.call.size, outcome.winners.get((task, case), {})
-            )
 
 
 def _kernels(

@@ -17,7 +17,7 @@ from ..tir import Tir
 from ..tir.builder import FunctionBuilder
 from ..tir.scalars import memory_type
 from .frame import Frame, HostFunction, Slots
-from .steps import Launch, Steps, call_size
+from .steps import Launch, Steps
 
 _NODES_A_FUNCTION = 24
 _WEIGHTS = "weights"
@@ -174,7 +174,7 @@ class Host:
         if not larger:
             self._call(h, node, launch)
             return
-        with h.code.if_(h.holds(sizes.less(call_size(node), larger[0].least))):
+        with h.code.if_(h.holds(sizes.less(larger[0].margin, 0))):
             self._call(h, node, launch)
         with h.code.else_():
             self._call_variant(h, node, larger)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.errors import INDEX_OUT_OF_RANGE
 from onnxkiln_passes.ir.graph import Node, Origin, Value
 from onnxkiln_passes.ir.sizes import Size, Symbol
+from onnxkiln_passes.ir.term import substitute
 from onnxkiln_passes.planning.memory import MemoryPlan, uses
 from onnxkiln_runtime.execution.failures import indexing_nodes
 from onnxkiln_runtime.format.manifest import Step
@@ -29,18 +29,15 @@ Knobs = Callable[[Kernel], Mapping[str, object]]
 
 
 class Variant(NamedTuple):
-    """The knobs of a kernel for calls whose `call_size` is at least `least`."""
+    """The knobs of a kernel for calls in which `margin`, of the kernel's symbols, is 0 or more."""
 
-    least: int
+    margin: Size
     knobs: Mapping[str, object]
 
 
-Variants = Mapping[str, Sequence[Variant]]  # By the kernel's text, in rising order.
-
-
-def call_size(node: Node) -> Size:
-    """How many elements a kernel reads and writes, apart from constants."""
-    return sizes.total(x.count for x in (*node.operands, node.result) if x.data is None)
+Variants = Mapping[
+    str, Sequence[Variant]
+]  # By the kernel's text, and the last that fits a call serves it.
 
 
 class Planned(NamedTuple):
@@ -51,7 +48,7 @@ class Planned(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
-    least: int  # As its variant's.
+    margin: Size  # Its variant's, in the program's symbols.
     function: str
     step: int
     first_stage: int
@@ -75,7 +72,7 @@ class Steps:
         self.stages: list[str] = []
         self.described: list[Step] = []
         self.nodes: list[Node] = []  # For each described step.
-        self._planned: dict[tuple[str, int], Planned] = {}
+        self._planned: dict[Hashable, Planned] = {}
         self._numbers: dict[Node, int] = {}
 
     def launches(self, node: Node) -> list[Launch]:
@@ -93,12 +90,13 @@ class Steps:
         return self.kernels[name]
 
     def _launch(self, node: Node, kernel: Kernel, variant: Variant) -> Launch:
-        if (key := (kernel.text, variant.least)) not in self._planned:
+        if (key := (kernel.text, *variant.knobs.items())) not in self._planned:
             self._planned[key] = self._plan(kernel, variant.knobs)
         name, plan, first_stage = self._planned[key]
         arguments = dict(zip(plan.kernel.body.params, kernel.arguments))
+        outer = {own: x.size for own, x in zip(kernel.symbols, kernel.outer_symbols)}
         return Launch(
-            variant.least,
+            substitute(variant.margin, outer),
             name,
             self.describe(node, schedule=plan.schedule),
             first_stage,
