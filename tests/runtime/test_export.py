@@ -149,3 +149,8 @@ def test_what_needs_python_is_refused(tmp_path):
     with pytest.raises(errors.Unsupported, match=r"'y' is a tensor\(string\)"):
         export(path, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_model_may_have_the_name_of_generated_code(tmp_path):
+    export(stand_in.write(tmp_path / "main.kiln"), tmp_path)
+    assert run_c("example.c", tmp_path, "main").stdout == "y: int64[1]\n"

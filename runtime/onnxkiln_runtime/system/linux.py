@@ -218,7 +218,7 @@ class _Fault(ctypes.Structure):
 
 
 _earlier_action = _Action()
-_handlers: dict[object, ctypes._CFuncPtr] = {}
+_handlers: dict[object, object] = {}
 
 
 def _on_bus_error(
