@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from tuning import layers
 
 import onnxkiln
-from onnxkiln.codegen.emit.lanes import guess
+from onnxkiln.codegen.emit.typical_sizes import guess
 from onnxkiln.codegen.kernel import Kernel
 from onnxkiln.driver import Generator, compiling
 from onnxkiln.options import CompileOptions

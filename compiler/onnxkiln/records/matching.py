@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from onnxkiln.codegen.emit.lanes import guess
+from onnxkiln.codegen.emit.typical_sizes import guess
 from onnxkiln.codegen.host.steps import Variant, Variants
 from onnxkiln.codegen.kernel import Kernel
 from onnxkiln.codegen.plan import Plan

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from onnxkiln.codegen.emit.typical_sizes import guess
 from onnxkiln.codegen.kernel import Kernel
 from onnxkiln_passes.ir import primitives, sizes
 from onnxkiln_passes.ir.graph import Node, Value
@@ -61,7 +62,7 @@ def _describe_operand(kernel: Kernel, x: Value, shape: Shape) -> str:
     description = f"{x.dtype}{_spelt(shape)}"
     if not kernel.is_constant(x):
         return description
-    stored = max(_stored_arrays(x), key=lambda array: array.count, default=x)
+    stored = max(_stored_arrays(x), key=lambda array: guess(array.count), default=x)
     narrow = "" if stored.dtype is x.dtype else f" stored as {stored.count} {stored.dtype}"
     return f"constant {description}{narrow}"
 
