@@ -19,7 +19,7 @@ from .ir.verify import verify
 from .optimize import scales, unread_rows
 from .optimize.join_products import join_matmuls
 from .optimize.layout import layout_rules
-from .planning.sink import sink_splices
+from .planning.sink import sink_updates
 from .precision.quantized import quantized
 from .recognize.atan2 import atan2
 from .rewrite import Rule, rewrite
@@ -104,7 +104,7 @@ PASSES = (
     Pass("fuse", fuse, LEVELS[1:]),
     Pass("chain_depthwise", chain_depthwise, LEVELS[3:], cpu_only=True),
     Pass("chain_gates", chain_gates, LEVELS[3:], cpu_only=True),
-    Pass("sink_splices", sink_splices, LEVELS),
+    Pass("sink_updates", sink_updates, LEVELS),
     Pass("share_kernels", share_kernels, LEVELS),
 )
 

@@ -18,6 +18,7 @@ from onnxkiln_passes.ir.regions import extract
 from onnxkiln_passes.ir.sizes import Shape, Symbol
 from onnxkiln_passes.ir.term import substitution, walk
 from onnxkiln_passes.ir.text import print_function
+from onnxkiln_passes.ir.ties import offered_ties
 
 from .instructions.byte_sums import best_group
 
@@ -56,6 +57,7 @@ class Kernel:
 
     @property
     def result(self) -> Value:
+        """The first. Most schedules are offered only kernels that have no other."""
         return self.body.results[0]
 
     @cached_property
@@ -63,8 +65,15 @@ class Kernel:
         return {x: Buffer(f"in{i}", x.dtype, (x.count,)) for i, x in enumerate(self.body.params)}
 
     @cached_property
+    def outputs(self) -> dict[Value, Buffer]:
+        return {
+            x: Buffer(f"out{i or ''}", x.dtype, (x.count,), mutable=True)
+            for i, x in enumerate(self.body.results)
+        }
+
+    @cached_property
     def output(self) -> Buffer:
-        return Buffer("out", self.result.dtype, (self.result.count,), mutable=True)
+        return self.outputs[self.result]
 
     @cached_property
     def formulas(self) -> dict[Value, Formula]:
@@ -78,6 +87,11 @@ class Kernel:
 
     def operands(self, node: Node) -> list[Formula]:
         return [self.formulas[x] for x in node.operands]
+
+    def may_tie(self, operand: Value, result: Value) -> bool:
+        """Whether some call of this kernel may give `result` the memory of `operand`."""
+        offered = offered_ties(result.producer) if result.producer else []
+        return any(tie.operand is operand for tie in offered)
 
     def is_constant(self, value: Value) -> bool:
         """Whether `value` is known when compiling."""
@@ -193,5 +207,5 @@ def _renamed(region: Block, names: Mapping[Symbol, sizes.Size]) -> Block:
         attrs = {key: rename(item) for key, item in node.attrs.items()}
         block.nodes.append(Node(node.op, operands, attrs, [retyped(node.result)]))
         copies[node.result] = block.nodes[-1].result
-    block.use([copies[region.results[0]]])
+    block.use([copies[x] for x in region.results])
     return block

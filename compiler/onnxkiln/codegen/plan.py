@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.dtypes import Array, DType
@@ -25,6 +25,13 @@ THREADS = sizes.symbol("threads")  # How many threads the run has. It never chan
 _T = TypeVar("_T")
 
 
+class TiedBuffers(NamedTuple):
+    """An operand and a result for which the host may pass the same memory."""
+
+    operand: Buffer
+    output: Buffer
+
+
 @dataclass(frozen=True)
 class Stage:
     """`tasks` independent pieces of work. The next stage starts when all are done."""
@@ -34,6 +41,7 @@ class Stage:
     body: Callable[[Emitter, Size], None]
     scratch: Sequence[Buffer] = ()  # Memory of each thread's own.
     flops: Size = 0
+    copies: TiedBuffers | None = None  # It is left out of a call in which they are the same.
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,7 @@ class Plan:
     aliases: dict[Buffer, Buffer] = field(default_factory=dict)
     # Operands of anchors that no stage reads, because it reads them packed.
     replaced: set[tuple[Node, int]] = field(default_factory=set)
+    ties: list[TiedBuffers] = field(default_factory=list)
 
     def knob(self, name: str, default: _T, choices: Sequence[_T]) -> _T:
         """A choice that changes only speed: the default, unless tuning found a better one."""
@@ -89,6 +98,18 @@ class Plan:
         first = len(self.stages)
         yield
         self.stages[first:] = [replace(s, tasks=s.tasks * condition) for s in self.stages[first:]]
+
+    @contextmanager
+    def copying(self, operand: Value, result: Value) -> Iterator[None]:
+        """The stages added inside copy an operand to its result, unless they share their memory.
+
+        Generated code takes arrays not to overlap, so no other stage can read a tied operand.
+        """
+        first = len(self.stages)
+        yield
+        if self.kernel.may_tie(operand, result):
+            self.ties.append(TiedBuffers(self.kernel.inputs[operand], self.kernel.outputs[result]))
+            self.stages[first:] = [replace(s, copies=self.ties[-1]) for s in self.stages[first:]]
 
     def temporary(self, dtype: DType, *shape: Size) -> Buffer:
         """Memory that one stage fills and later ones read."""
@@ -115,7 +136,7 @@ class Plan:
 
     def inputs(self) -> list[Value]:
         """The kernel's parameters that are read as they are."""
-        needed = {self.kernel.result}
+        needed = set(self.kernel.body.results)
         for node in reversed(self.kernel.body.nodes):
             if node.result in needed:
                 needed.update(
@@ -128,7 +149,7 @@ class Plan:
         return [
             *map(self.kernel.inputs.__getitem__, self.inputs()),
             *self.packed,
-            self.kernel.output,
+            *self.kernel.outputs.values(),
         ]
 
 

@@ -17,6 +17,7 @@ from onnxkiln_passes.ir.graph import Block, Function, Node, Type, Value
 from onnxkiln_passes.ir.op import Op
 from onnxkiln_passes.ir.sizes import Shape, Size, Symbol
 from onnxkiln_passes.ir.term import free_symbols, substitute
+from onnxkiln_passes.ir.ties import offered_ties
 from onnxkiln_runtime.format.element_types import native_type
 from onnxkiln_runtime.format.manifest import Port
 
@@ -101,18 +102,19 @@ def probe(node: Node) -> tuple[Imported, Node]:
     for k, x in enumerate(_variables(node)):
         flat = inputs[f"operand{k}"] = Value(Type(x.dtype, (sizes.symbol(f"probe_count{k}"),)))
         copies[x] = reshaped(written(flat, flat.shape), x.shape)
-    result = node.result
-    written(
-        Value(Type(U8, ()), data=np.ones((), np.uint8)), (result.count * result.dtype.itemsize,)
-    )
-    operands = [copies.get(x, x) for x in node.operands]
-    nodes.append(measured := Node(node.op, operands, node.attrs, [result.type], node.regions))
+    for x in node.results:
+        written(Value(Type(U8, ()), data=np.ones((), np.uint8)), (x.count * x.dtype.itemsize,))
+    operands, types = [copies.get(x, x) for x in node.operands], [x.type for x in node.results]
+    nodes.append(measured := Node(node.op, operands, node.attrs, types, node.regions))
     measured.origins = node.origins
-    output = written(reshaped(measured.result, (result.count,)), (result.count,))
+    for tie in offered_ties(measured):  # The knobs of an update are those of its copy.
+        written(tie.operand, tie.operand.shape)
+    flat_results = [reshaped(x, (x.count,)) for x in measured.results]
+    outputs = {f"result{k or ''}": written(x, x.shape) for k, x in enumerate(flat_results)}
 
     body = Block(list(inputs.values()))
     body.nodes = nodes
-    body.use([output])
+    body.use(list(outputs.values()))
     ports = [Port(name=name, dtype=x.dtype.name, rank=x.rank) for name, x in inputs.items()]
-    outputs = [Port(name="result", dtype=output.dtype.name, rank=1)]
-    return Imported(Function(body), ports, outputs, {}, [], {}, 1), measured
+    results = [Port(name=name, dtype=x.dtype.name, rank=1) for name, x in outputs.items()]
+    return Imported(Function(body), ports, results, {}, [], {}, 1), measured

@@ -1,18 +1,25 @@
-"""Joins pairs of kernels that one schedule runs together, so that what lies between stays in cache.
+"""Joins kernels that one schedule runs together, so that what lies between stays in cache.
 
-The pairs are a convolution and a depthwise one, and a product and the cell that combines its gates.
+They are a convolution and a depthwise one, or a product and the cell that combines its gates. A
+cell with several states is several kernels, and becomes one with several results.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..ir import primitives as p
 from ..ir.control import FUSED
 from ..ir.dtypes import F32
 from ..ir.graph import Block, Function, Node, Value
 from ..ir.kinds import POINTWISE, is_anchor, is_depthwise
-from ..ir.regions import downstream, extract, gate_slices
+from ..ir.regions import cell_states, downstream, extract, gate_slices
+from ..ir.uses import uses
+
+# Takes the first kernel, its anchor, the body of those that follow, and the value that it reads.
+Fits = Callable[[Node, Node, Block, Value], bool]
+
+_WIDEST_CELL = 16  # In nodes, from its first kernel to its last.
 
 
 def chain_depthwise(function: Function) -> None:
@@ -23,25 +30,71 @@ def chain_gates(function: Function) -> None:
     _chain(function, _makes_gates)
 
 
-def _chain(function: Function, fits: Callable[[Node, Node, Block, Value], bool]) -> None:
-    """`fits` takes the first kernel, its anchor, the second's body, and the value that it reads."""
+def _chain(function: Function, fits: Fits) -> None:
     for block in list(function.body.blocks()):
-        absorbed, here = set(), set(block.nodes)
-        for position, second in enumerate(block.nodes):
-            params = second.regions[0].params if second.op is FUSED else ()
-            for x, param in zip(second.operands, params):
-                first = x.producer
-                anchor = _pointwise_from(first) if first in here and len(x.users) == 1 else None
-                if first and anchor and fits(first, anchor, second.regions[0], param):
-                    block.nodes[position] = _join(first, second)
-                    absorbed.add(first)
+        slots: list[Node | None] = list(block.nodes)
+        unjoined = {node: place for place, node in enumerate(block.nodes) if node.op is FUSED}
+        for last_reader in block.nodes:
+            if last_reader not in unjoined:
+                continue
+            for first, anchor, rest in _candidates(last_reader, unjoined):
+                if _can_wait(rest, unjoined, slots) and _fit(first, anchor, rest, fits):
+                    places = [unjoined.pop(kernel) for kernel in (first, *rest)]
+                    for place in places:
+                        slots[place] = None
+                    slots[places[-1]] = _join([first, *rest])
                     break
-        block.nodes = [node for node in block.nodes if node not in absorbed]
+        block.nodes = [node for node in slots if node]
 
 
-def _pointwise_from(kernel: Node | None) -> Node | None:
+def _candidates(
+    last_reader: Node, places: Mapping[Node, int]
+) -> Iterator[tuple[Node, Node, list[Node]]]:
+    """A kernel that nothing reads after `last_reader`, its anchor, and those that could join it."""
+
+    def readers_of(kernels: Sequence[Node]) -> set[Node]:
+        users = (user for kernel in kernels for x in kernel.results for user in x.users)
+        return {user for user in users if isinstance(user, Node) and user in places}
+
+    for x in last_reader.operands:
+        first = x.producer
+        if first not in places or not first or len(x.users) > _WIDEST_CELL:
+            continue
+        readers = sorted(readers_of([first]), key=places.__getitem__)
+        anchor = _pointwise_from(first)
+        if anchor and len(readers) == len(x.users) and readers[-1] is last_reader:
+            # A state may be changed again after the others have read it, as by a mask.
+            if later := readers_of(readers[:-1]).difference(readers):
+                yield first, anchor, sorted([*readers, *later], key=places.__getitem__)
+            yield first, anchor, readers
+
+
+def _can_wait(
+    kernels: Sequence[Node], places: Mapping[Node, int], slots: Sequence[Node | None]
+) -> bool:
+    """Whether all of `kernels` can run where the last one stands."""
+    start, end = places[kernels[0]], places[kernels[-1]]
+    if end - start > _WIDEST_CELL:
+        return False
+    others = (node for node in slots[start:end] if node and node not in kernels)
+    return not any(x.producer in kernels for node in others for x in uses(node))
+
+
+def _needed_results(kernels: Sequence[Node]) -> list[Value]:
+    results = (x for kernel in kernels for x in kernel.results)
+    return [x for x in results if any(user not in kernels for user in x.users)]
+
+
+def _fit(first: Node, anchor: Node, rest: Sequence[Node], fits: Fits) -> bool:
+    body, operands = extract(rest, _needed_results(rest))
+    fitting = fits(first, anchor, body, body.params[operands.index(first.result)])
+    body.unlink()
+    return fitting
+
+
+def _pointwise_from(kernel: Node) -> Node | None:
     """A kernel's one anchor, if each of its elements becomes the same element of the result."""
-    if not kernel or kernel.op is not FUSED:
+    if len(kernel.results) > 1:
         return None
     match list(filter(is_anchor, kernel.regions[0].nodes)):
         case [anchor] if anchor.result.shape == kernel.result.shape:
@@ -58,7 +111,7 @@ def _expands_for_depthwise(_: Node, expand: Node, body: Block, between: Value) -
     *taps, channels, _filters = expand.operands[1].shape
     return (
         anchors[0].operands[0] is between
-        and len(between.users) == 1
+        and len(between.users) == len(body.results) == 1
         and between.rank == 4
         and between.dtype is expand.result.dtype is F32
         and expand.attrs["groups"] == 1
@@ -71,42 +124,36 @@ def _makes_gates(first: Node, product: Node, body: Block, gates: Value) -> bool:
     if product.op is not p.matmul or any(map(is_anchor, body.nodes)):
         return False
     (region,), slices, after = first.regions, gate_slices(body, gates), downstream(body, gates)
-    variable = [param for param, x in zip(region.params, first.operands) if x.data is None]
-    varying = {
-        *variable,
-        *(node.result for param in variable for node in downstream(region, param)),
-    }
+    inputs = [param for param, x in zip(region.params, first.operands) if x.data is None]
+    varying = {*inputs, *(node.result for param in inputs for node in downstream(region, param))}
     if product.operands[1] in varying or len(slices) < 2 or set(slices) != set(gates.users):
         return False
     shape, columns = slices[0].result.shape, gates.shape[-1]
     if not isinstance(units := shape[-1], int) or not isinstance(columns, int) or not units:
         return False
-    joins = (last := body.nodes[-1]).op is p.concat and last.attrs["axis"] == gates.rank - 1
+    states = [state for result in body.results for state in cell_states(result)]
+    cell = [node for node in after if node.result not in body.results or node.result in states]
+    takes_whole_gates = all(
+        set(x.attrs["steps"]) == {1} and x.attrs["starts"][-1] in range(0, columns, units)
+        for x in slices
+    )
     return (
         product.result.dtype.itemsize == gates.dtype.itemsize == 4
         and shape[:-1] == gates.shape[:-1]
         and columns % units == 0
-        and all(
-            set(x.attrs["steps"]) == {1} and x.attrs["starts"][-1] in range(0, columns, units)
-            for x in slices
-        )
-        and all(
-            (node.op in POINTWISE or node in slices) and node.result.shape == shape
-            for node in after[: len(after) - joins]
-        )
-        and not (joins and any(x.shape != shape for x in last.operands))
+        and takes_whole_gates
+        and all(node.op in POINTWISE or node in slices for node in cell)
+        and all(x.shape == shape for x in (*states, *(node.result for node in cell)))
     )
 
 
-def _join(first: Node, second: Node) -> Node:
-    for kernel in (first, second):
-        for param, operand in zip(kernel.regions[0].params, kernel.operands):
-            param.replace_with(first.regions[0].results[0] if operand is first.result else operand)
-    region, operands = extract([*first.regions[0].nodes, *second.regions[0].nodes])
-    joined = Node(
-        FUSED, operands, {}, [second.result.type], [region], first.origins + second.origins
-    )
-    second.result.replace_with(joined.result)
-    first.unlink()
-    second.unlink()
+def _join(kernels: Sequence[Node]) -> Node:
+    results = _needed_results(kernels) or kernels[-1].results
+    region, operands = extract(kernels, results)
+    origins = tuple(origin for kernel in kernels for origin in kernel.origins)
+    joined = Node(FUSED, operands, {}, [x.type for x in results], [region], origins)
+    for kernel in kernels:
+        kernel.unlink()
+    for old, new in zip(results, joined.results):
+        old.replace_with(new)
     return joined

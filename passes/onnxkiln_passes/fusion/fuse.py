@@ -1,22 +1,23 @@
 """Groups nodes into kernels.
 
-A kernel has one result and at most one anchor: a node that reduces. First each anchor takes the
+A group has one result and at most one anchor: a node that reduces. First each anchor takes the
 nodes after it, which its schedule applies before it stores. Then the groups with no anchor move
 into their readers, which compute them as they load.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..ir import composites, sizes
 from ..ir import primitives as p
 from ..ir.control import FUSED
 from ..ir.graph import Block, Function, Node, Value
-from ..ir.kinds import POINTWISE, VIEWS, is_anchor, is_wide_concat
+from ..ir.kinds import POINTWISE, VIEWS, is_anchor, is_wide_concat, viewed
 from ..ir.op import FormulaOp
 from ..ir.regions import extract
+from ..ir.ties import offered_ties
 
 # Bounds the depth of a kernel's formula and the time to compile it.
 MAX_NODES = 96
@@ -73,6 +74,29 @@ class _Group:
             self.anchors.append(node)
 
 
+class _Order:
+    """A group runs where its root stood. A read delayed past an update would force a copy."""
+
+    def __init__(self, block: Block) -> None:
+        self.positions = {node: position for position, node in enumerate(block.nodes)}
+        self._updated_at = {
+            viewed(tie.operand): position
+            for node, position in self.positions.items()
+            for tie in offered_ties(node)
+        }
+
+    def may_delay(self, nodes: Iterable[Node], readers: Sequence[_Group]) -> bool:
+        if not self._updated_at:
+            return True
+        latest = max(self.positions[reader.root] for reader in readers)
+        return not any(
+            self.positions[node] < self._updated_at.get(viewed(x), -1) < latest
+            for node in nodes
+            if node.op not in VIEWS
+            for x in node.operands
+        )
+
+
 def fuse(function: Function) -> None:
     constants = _constant_expressions(function)
     for block in list(function.body.blocks()):
@@ -105,15 +129,15 @@ def _constant_expressions(function: Function) -> dict[Node, dict[Node, None]]:
 def _fuse_block(block: Block, constants: dict[Node, dict[Node, None]]) -> None:
     nodes = [n for n in block.nodes if isinstance(n.op, FormulaOp) and n not in constants]
     nodes = [n for n in nodes if not is_wide_concat(n)]
-    groups, homes = _group_epilogues(nodes)
+    order = _Order(block)
+    groups, homes = _group_epilogues(nodes, order)
     for group in list(groups.values()):
-        if not group.anchors and _move_into_readers(group, homes):
+        if not group.anchors and _move_into_readers(group, homes, order):
             del groups[group.root]
-    order = {node: position for position, node in enumerate(block.nodes)}
     kept: list[Node] = []
     for node in block.nodes:
         if node in groups:
-            kept += _outline(sorted(groups[node].nodes, key=order.__getitem__), constants)
+            kept += _outline(sorted(groups[node].nodes, key=order.positions.__getitem__), constants)
         elif node not in homes:
             kept.append(node)
     for node in set(nodes).difference(kept):
@@ -138,14 +162,17 @@ def _epilogue_values(nodes: Sequence[Node]) -> set[Value]:
     return found
 
 
-def _group_epilogues(nodes: Sequence[Node]) -> tuple[dict[Node, _Group], dict[Node, list[_Group]]]:
+def _group_epilogues(
+    nodes: Sequence[Node], order: _Order
+) -> tuple[dict[Node, _Group], dict[Node, list[_Group]]]:
     """The groups by their last node, latest first, and the groups that hold each node."""
     epilogue = _epilogue_values(nodes)
     groups: dict[Node, _Group] = {}
     homes: dict[Node, list[_Group]] = {}
     for node in reversed(nodes):
         readers = _readers(node.result, homes)
-        if len(readers) == 1 and _joins(node, readers[0], node.result in epilogue):
+        sole = len(readers) == 1 and order.may_delay([node], readers)
+        if sole and _joins(node, readers[0], node.result in epilogue):
             homes[node] = readers
         else:
             groups[node] = _Group(node)
@@ -180,10 +207,12 @@ def _widens_bytes(group: _Group) -> bool:
     return all(node.attrs.get("fn") == "center" for node in group.nodes)
 
 
-def _move_into_readers(group: _Group, homes: dict[Node, list[_Group]]) -> bool:
+def _move_into_readers(group: _Group, homes: dict[Node, list[_Group]], order: _Order) -> bool:
     value = group.root.result
     readers = _readers(value, homes)
-    if not readers or not all(_takes(reader, group, len(readers) > 1) for reader in readers):
+    if not readers or not order.may_delay(group.nodes, readers):
+        return False
+    if not all(_takes(reader, group, len(readers) > 1) for reader in readers):
         return False
     for node in group.nodes:
         homes[node] = readers

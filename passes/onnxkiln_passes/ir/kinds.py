@@ -5,7 +5,7 @@ from __future__ import annotations
 from . import composites, sizes
 from . import primitives as p
 from .control import FUSED
-from .graph import Node
+from .graph import Node, Value
 from .op import Composite, TensorOp
 
 POINTWISE = (p.elementwise, composites.gelu)
@@ -13,6 +13,13 @@ VIEWS = (p.reshape, p.relabel)
 
 _MOST_FUSED_PARTS = 64
 _LONGEST_FILTER = 64
+
+
+def viewed(x: Value) -> Value:
+    """The value whose memory `x` is."""
+    while x.producer and x.producer.op in VIEWS:
+        x = x.producer.operands[0]
+    return x
 
 
 def is_kernel(node: Node) -> bool:

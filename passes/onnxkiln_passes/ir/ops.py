@@ -300,6 +300,8 @@ def scatter(
     picks = p.common_shape(*(i.shape for i in aligned))
     shape = (*x.shape[:axis], *picks, *x.shape[axis + len(indices) :])
     updates = require_shape(updates, shape, "a size of the updates")
+    if combine is None and _undemoted(x) is None:  # Widening would copy all of `x`.
+        return irregular.scatter(x, updates, *aligned, axis=axis, combine=None)
     return widened(irregular.scatter, x, updates, *aligned, axis=axis, combine=combine)
 
 

@@ -13,8 +13,8 @@ from ..ir.graph import Block, Function, Node, Value
 from ..ir.kinds import VIEWS
 from ..ir.sizes import Symbol
 from ..ir.term import free_symbols
-from ..ir.uses import symbols_read
-from .memory import Fork, MemoryPlan, uses
+from ..ir.uses import symbols_read, uses
+from .memory import Fork, MemoryPlan
 
 Chain = list[Node]
 

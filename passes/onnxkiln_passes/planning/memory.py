@@ -6,14 +6,16 @@ Sizes are symbolic, so the plan holds lifetimes. The arena gives out addresses a
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from operator import or_
 
-from ..ir.control import FUSED, IF, LOOP, SPLICE
+from ..ir.control import FUSED, IF, LOOP
 from ..ir.graph import Block, Function, Node, Value
-from ..ir.kinds import VIEWS
+from ..ir.kinds import VIEWS, is_kernel
 from ..ir.op import Op
+from ..ir.ties import offered_ties
+from ..ir.uses import uses
 
 
 @dataclass(eq=False)
@@ -33,7 +35,9 @@ class MemoryPlan:
     stacked: dict[Value, tuple[Node, Value]] = field(default_factory=dict)
     # The parameters of loops that lie in such a stack.
     borrowed: set[Value] = field(default_factory=set)
-    # The buffers that a branch, loop or splice takes over, as their last user.
+    # The value whose buffer a tied result takes over.
+    ties: dict[Value, Value] = field(default_factory=dict)
+    # The buffers that a branch, a loop or a tie takes over, as their last user.
     taken: dict[Node, list[Value]] = field(default_factory=lambda: defaultdict(list))
     # The buffers to release after a node or a fork, or on entering a block.
     releases: dict[Node | Fork | Block, list[Value]] = field(
@@ -45,26 +49,20 @@ class MemoryPlan:
     handed: dict[Block, list[bool]] = field(default_factory=dict)
     # The order of a block's nodes, where branches are planned.
     orders: dict[Block, list[Node | Fork]] = field(default_factory=dict)
+    # Values in a device's memory, which are never tied.
+    on_device: Container[Value] = ()
 
     def base(self, value: Value) -> Value:
         return self.bases.get(value, value)
 
 
-def plan_memory(function: Function, *, reuse: bool = True) -> MemoryPlan:
+def plan_memory(
+    function: Function, *, reuse: bool = True, on_device: Container[Value] = ()
+) -> MemoryPlan:
     """Without `reuse`, only loops release anything before the run ends."""
-    plan = MemoryPlan()
+    plan = MemoryPlan(on_device=on_device)
     _plan_block(plan, function.body, range(len(function.body.results)), (), reuse)
     return plan
-
-
-def uses(node: Node) -> Iterator[Value]:
-    """The operands of a node, and of everything in its branches or body."""
-    yield from node.operands
-    if node.op in (IF, LOOP):
-        for region in node.regions:
-            yield from region.results
-            for inner in region.nodes:
-                yield from uses(inner)
 
 
 def _fills_outputs(op: Op) -> bool:
@@ -78,12 +76,26 @@ def _can_take(plan: MemoryPlan, node: Node, value: Value) -> bool:
     if node.op is LOOP:
         carried = value in map(plan.base, node.operands)
         return carried and sum(plan.base(x) is value for x in uses(node)) == 1
-    if node.op is SPLICE:
-        # The last span is moved first, so it may come from the same buffer.
-        first, *middle = map(plan.base, node.operands[:-1] or node.operands)
-        stays = first is value and node.attrs["ranges"][0][0] == 0 and value not in middle
-        return stays and node.result not in plan.outputs
     return node.op is IF
+
+
+def _make_ties(
+    plan: MemoryPlan, node: Node, dying: dict[Value, Node | Block], params: Sequence[Value]
+) -> None:
+    """Takes each buffer that it ties out of `dying`, which holds their last users."""
+    for tie in offered_ties(node):
+        source = plan.base(tie.operand)
+        if dying.get(source) is not node or source in plan.on_device:
+            continue
+        if tie.result in plan.outputs:
+            # The operand must then be computed in the caller's memory too, which cannot grow.
+            computed_here = source not in params and source.producer and is_kernel(source.producer)
+            if not computed_here or source.count != tie.result.count:
+                continue
+            plan.outputs[source] = plan.outputs[tie.result]
+        plan.ties[tie.result] = source
+        plan.taken[node].append(source)
+        del dying[source]
 
 
 def _plan_block(
@@ -113,10 +125,12 @@ def _plan_block(
             del last_use[value]
             if output is not None:
                 plan.outputs[value] = output
-    for value, user in last_use.items():
-        if value in results:
-            plan.leftovers[block].append(value)
-        elif isinstance(user, Node) and _can_take(plan, user, value):
+    plan.leftovers[block] = [value for value in last_use if value in results]
+    dying = {value: user for value, user in last_use.items() if value not in results}
+    for node in reversed(block.nodes):
+        _make_ties(plan, node, dying, params)
+    for value, user in dying.items():
+        if isinstance(user, Node) and _can_take(plan, user, value):
             plan.taken[user].append(value)
         elif reuse:
             plan.releases[user].append(value)
@@ -132,7 +146,7 @@ def _plan_block(
 def _plan_loop(plan: MemoryPlan, loop: Node) -> None:
     """A value that is both stacked and carried is read from the stack, which keeps owning it."""
     (body,), carried = loop.regions, len(loop.operands)
-    kernels = {node.result for node in body.nodes if node.op is FUSED}
+    kernels = {x for node in body.nodes if node.op is FUSED for x in node.results}
     for element, stack in zip(body.results[carried:], loop.results[carried:]):
         if loop.attrs["proceed"] == 1 and element in kernels and element.shape == stack.shape[1:]:
             plan.stacked.setdefault(element, (loop, stack))

@@ -1,20 +1,21 @@
-"""Runs each splice as late as it can, so that it is the last user of the tensor that it extends."""
+"""Runs each update as late as it can, so that it is the last user of the tensor that it changes."""
 
 from __future__ import annotations
 
-from ..ir.control import SPLICE
 from ..ir.graph import Function, Node, Value
-from .memory import uses
+from ..ir.ties import offered_ties
+from ..ir.uses import uses
 
 
-def sink_splices(function: Function) -> None:
+def sink_updates(function: Function) -> None:
     for block in function.body.blocks():
-        if any(map(_extends, block.nodes)):
+        if any(map(_updates, block.nodes)):
             block.nodes[:] = _reordered(block.nodes)
 
 
-def _extends(node: Node) -> bool:
-    return node.op is SPLICE and len(node.operands) > 1
+def _updates(node: Node) -> bool:
+    """A splice of one span writes nothing into its operand."""
+    return len(node.operands) > 1 and bool(offered_ties(node))
 
 
 def _reordered(nodes: list[Node]) -> list[Node]:
@@ -22,7 +23,7 @@ def _reordered(nodes: list[Node]) -> list[Node]:
     order: list[Node] = []
     for node in nodes:
         order += [waiting.pop(x) for x in uses(node) if x in waiting]
-        if _extends(node):
+        if _updates(node):
             waiting[node.result] = node
         else:
             order.append(node)

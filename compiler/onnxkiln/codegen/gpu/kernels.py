@@ -12,6 +12,7 @@ import numpy as np
 
 from onnxkiln_passes.ir.expr import Buffer
 from onnxkiln_passes.ir.graph import Node
+from onnxkiln_passes.ir.kinds import viewed
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.gpu.commands import Entry
 from onnxkiln_runtime.system import cpu
@@ -23,7 +24,6 @@ from ..program import Progress
 from ..target import Target
 from ..weights import Weights
 from . import cuda, wgsl
-from .placement import viewed
 from .plan import GpuPlan, Grid, Unfit
 from .schedules import apply_schedule
 

@@ -12,17 +12,10 @@ from collections.abc import Callable
 from onnxkiln_passes.ir import primitives
 from onnxkiln_passes.ir.control import FUSED
 from onnxkiln_passes.ir.graph import Block, Function, Node, Value
-from onnxkiln_passes.ir.kinds import VIEWS
+from onnxkiln_passes.ir.kinds import VIEWS, viewed
 from onnxkiln_passes.ir.op import Op, TensorOp
 
 UPLOAD, DOWNLOAD = Op("upload"), Op("download")
-
-
-def viewed(x: Value) -> Value:
-    """The value whose memory `x` is."""
-    while x.producer and x.producer.op in VIEWS:
-        x = x.producer.operands[0]
-    return x
 
 
 class Placement:

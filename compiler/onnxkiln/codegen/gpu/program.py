@@ -36,7 +36,7 @@ class GpuGenerator:
         progress("Writing GPU kernels", 0, 1)
         kernels = DeviceKernels(self.options.target, self.architecture, target, knobs)
         placement = Placement(function, kernels.add)
-        memory = plan_memory(function, reuse=self.options.mem_pattern)
+        memory = plan_memory(function, reuse=self.options.mem_pattern, on_device=placement.resident)
         host = GpuHost(function, memory, Steps(target, memory, {}), kernels, placement)
         program = build(host, progress)
         device = kernels.store(program.weights, progress) | {

@@ -161,12 +161,21 @@ class Host:
         for x in values:
             h.code.call("kiln_free", h.context, h[x])
 
-    def _kernel(self, h: HostFunction, node: Node) -> None:
-        if (x := node.result) in self.memory.stacked:
+    def _place(self, h: HostFunction, x: Value) -> Tir:
+        """The memory in which a result is computed."""
+        if x in self.memory.stacked:
             loop, stack = self.memory.stacked[x]
-            h[x] = tir.add(h[stack], tir.multiply(h.value(loop.attrs["counter"]), h.byte_size(x)))
-        else:
-            h[x] = self._allocate(h, x, self.memory.outputs.get(x))
+            return tir.add(h[stack], tir.multiply(h.value(loop.attrs["counter"]), h.byte_size(x)))
+        if (source := self.memory.ties.get(x)) is None:
+            return self._allocate(h, x, self.memory.outputs.get(x))
+        if source.count != x.count:
+            used, needed = h.byte_size(source), h.byte_size(x)
+            h[source] = h.code.allocate("kiln_reserve", h.context, h[source], used, needed)
+        return h[source]
+
+    def _kernel(self, h: HostFunction, node: Node) -> None:
+        for x in node.results:
+            h[x] = self._place(h, x)
         self._call_variant(h, node, self.steps.launches(node))
 
     def _call_variant(self, h: HostFunction, node: Node, launches: Sequence[Launch]) -> None:
@@ -183,7 +192,7 @@ class Host:
         entries = [
             *(self._address(h, x) for x in launch.operands),
             *(self._weight(h, offset) for offset in launch.weights),
-            h[node.result],
+            *(h[x] for x in node.results),
             *(h[symbol] for symbol in launch.symbols),
             *(tir.integer(self.messages[text]) for text in launch.messages),
         ]
@@ -192,15 +201,10 @@ class Host:
         h.code.call_checked(launch.function, h.context, *numbers, record)
 
     def _splice(self, h: HostFunction, node: Node) -> None:
-        x, taken = node.result, self.memory.taken[node]
-        spans = list(zip(node.operands, node.attrs["ranges"]))
-        if taken:
-            used = h.byte_size(taken[0])
-            grown = h.code.allocate("kiln_reserve", h.context, h[taken[0]], used, h.byte_size(x))
-            h[x] = h[taken[0]] = grown
+        x, spans = node.result, list(zip(node.operands, node.attrs["ranges"]))
+        h[x] = self._place(h, x)
+        if x in self.memory.ties:
             del spans[0]
-        else:
-            h[x] = self._allocate(h, x, self.memory.outputs.get(x))
         place = tir.add(h[x], h.byte_size(x))
         for source, (start, length) in reversed(spans):
             offset, nbytes = (h.value(count * x.dtype.itemsize) for count in (start, length))

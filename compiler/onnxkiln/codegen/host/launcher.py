@@ -21,7 +21,7 @@ from onnxkiln_runtime.format import abi
 
 from .. import tir
 from ..emit.emitter import Emitter
-from ..plan import THREADS, Plan, Stage, byte_size
+from ..plan import THREADS, Plan, Stage, TiedBuffers, byte_size
 from ..tir import Tir
 from ..tir.builder import FunctionBuilder
 
@@ -84,6 +84,14 @@ def _launcher(name: str, plan: Plan) -> Tir:
     put(positions[_CONTEXT], context)
     for symbol in (*plan.kernel.symbols, threads):
         e.define(symbol, e.function.bind(tir.load(record, positions[symbol])))
+    apart: dict[TiedBuffers | None, Size] = {None: 1}
+    for tie in plan.ties:
+        operand, output = (tir.load(record, positions[buffer]) for buffer in tie)
+        differs = tir.cast("int64", tir.not_equal(operand, output))
+        apart[tie] = e.name_index(e.function.bind(differs), 2)
+    # An update in place touches little of its operand and its result.
+    unmoved = sizes.total(2 * byte_size(tie.output) * (1 - apart[tie]) for tie in plan.ties)
+    moved = sizes.total(map(byte_size, plan.arguments())) - unmoved
 
     def launch() -> None:
         held = [
@@ -95,18 +103,17 @@ def _launcher(name: str, plan: Plan) -> Tir:
         for k, stage in enumerate(plan.stages):
             last = stage is plan.stages[-1]
             put(abi.RECORD_FLOPS, e.lower(stage.flops))
-            put(
-                abi.RECORD_BYTES,
-                e.lower(sizes.total(map(byte_size, plan.arguments())) if last else 0),
-            )
-            counts = map(e.lower, (stage.tasks, stage.cycles, _offsets(stage.scratch)[-1]))
+            put(abi.RECORD_BYTES, e.lower(moved if last else 0))
+            tasks = stage.tasks * apart[stage.copies]
+            counts = map(e.lower, (tasks, stage.cycles, _offsets(stage.scratch)[-1]))
             number = tir.add(first_stage, tir.integer(k))
             e.function.call_checked("kiln_launch", context, step, number, address, *counts)
         for memory in held:
             e.function.call("kiln_free", context, memory)
 
-    # Schedules may then count on every size of the result being positive.
-    e.choose([size - 1 for size in plan.kernel.result.shape], launch)
+    # Schedules may then count on every size of some result being positive.
+    filled = {sizes.all_of(sizes.less(0, n) for n in x.shape): None for x in plan.kernel.outputs}
+    e.choose([sizes.total(filled) - 1], launch)
     return e.function.finish()
 
 
@@ -121,6 +128,9 @@ def _stage(name: str, plan: Plan, stage: Stage) -> Tir:
         for site in range(len(plan.kernel.sites))
     ]
     values = {x: code.bind(word) for x, word in words.items() if isinstance(x, Buffer | Symbol)}
+    for tie in plan.ties:
+        if tie != stage.copies:
+            del values[tie.operand]  # It may overlap the result.
     for entry, value in (values | {a: values[b] for a, b in plan.aliases.items()}).items():
         if isinstance(entry, Buffer):
             e.attach(entry, value)

@@ -11,7 +11,8 @@ from onnxkiln_passes.ir.errors import INDEX_OUT_OF_RANGE
 from onnxkiln_passes.ir.graph import Node, Origin, Value
 from onnxkiln_passes.ir.sizes import Size, Symbol
 from onnxkiln_passes.ir.term import substitute
-from onnxkiln_passes.planning.memory import MemoryPlan, uses
+from onnxkiln_passes.ir.uses import uses
+from onnxkiln_passes.planning.memory import MemoryPlan
 from onnxkiln_runtime.execution.failures import indexing_nodes
 from onnxkiln_runtime.format.manifest import Step
 

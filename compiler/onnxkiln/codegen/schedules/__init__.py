@@ -37,8 +37,12 @@ SCHEDULES: tuple[Callable[[Plan], bool], ...] = (
     loops,
 )
 
+# Those that store every result of a kernel that has several.
+_FOR_SEVERAL_RESULTS = (gated, loops)
+
 
 def make_plan(kernel: Kernel, target: Target, knobs: Mapping[str, object]) -> Plan:
     plan = Plan(kernel, target, knobs)
-    plan.schedule = next(schedule for schedule in SCHEDULES if schedule(plan)).__name__
+    offered = SCHEDULES if len(kernel.outputs) == 1 else _FOR_SEVERAL_RESULTS
+    plan.schedule = next(schedule for schedule in offered if schedule(plan)).__name__
     return plan

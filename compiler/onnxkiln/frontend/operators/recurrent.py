@@ -159,27 +159,23 @@ class _Layer:
             for k, way in enumerate(ways)
         ]
 
-        def apart(joined: Value) -> list[Value]:
-            return [self.gate(joined, k) for k in range(len(states))]
-
-        def step(time: Size, joined: Value) -> control.Iteration:
-            """The states lie side by side, so that one kernel makes them all."""
-            before = apart(joined)
+        def step(time: Size, *before: Value) -> control.Iteration:
             after = cell(ops.concat([ops.narrow(x, 0, time, 1) for x in projected], 0), *before)
             if lengths is not None:
                 live = ops.from_size(time) < lengths
                 after = [ops.where(live, new, old) for new, old in zip(after, before)]
-            joined = ops.concat(after, -1)
-            return control.Iteration([joined], [joined] * keep)
+            return control.Iteration(after, after[:1] if keep else ())
 
         if steps == 1:
-            only = step(0, ops.concat(states, -1))
+            only = step(0, *states)
             results = [*only.carried, *(ops.unsqueeze(y, [0]) for y in only.stacked)]
         else:
-            results = list(control.loop(steps, [ops.concat(states, -1)], step))
-        last = [y if lengths is None else ops.where(lengths > 0, y, 0) for y in apart(results[0])]
+            results = list(control.loop(steps, states, step))
+        last = results[: len(states)]
+        if lengths is not None:
+            last = [ops.where(lengths > 0, y, 0) for y in last]
         if keep:
-            history = apart(results[-1])[0]
+            history = results[-1]
             if lengths is not None:
                 live = primitives.iota(shape=(steps, 1, 1, 1), axis=0) < lengths
                 history = ops.where(live, history, 0)

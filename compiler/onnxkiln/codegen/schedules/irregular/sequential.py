@@ -33,7 +33,8 @@ def _scatter(
     plan: Plan, x: Formula, updates: Formula, *indices: Formula, axis: int, combine: str | None
 ) -> None:
     out = plan.kernel.output
-    fill(plan, out, x)
+    with plan.copying(plan.kernel.body.nodes[-1].operands[0], plan.kernel.result):
+        fill(plan, out, x)
     picks, trailing = common_shape(*(i.shape for i in indices)), x.shape[axis + len(indices) :]
     row, lanes = sizes.product(trailing), plan.target.lanes(x.dtype.itemsize)
 

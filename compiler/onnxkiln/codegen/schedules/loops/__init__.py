@@ -27,16 +27,18 @@ def loops(plan: Plan) -> bool:
     kernel = plan.kernel
     formulas = kernel.formulas
     for node in kernel.anchors:
-        if node.op in _NORMS and _repeats_reductions(formulas[kernel.result]):
+        if node.op in _NORMS and any(_repeats_reductions(formulas[x]) for x in kernel.outputs):
             known = {x: formulas[x] for x in kernel.body.params}
             known[node.result] = materialize(plan, formulas[node.result])
             formulas = compose(kernel.body, known)
-    result = formulas[kernel.result]
-    if any(node.op in _SOFTMAXES for node in kernel.anchors):
-        element = result.element
-        result = replace(result, element=lambda index: rewritten(element(index), _as_weight))
-    fill(plan, kernel.output, result)
+    has_softmax = any(node.op in _SOFTMAXES for node in kernel.anchors)
+    for result, output in kernel.outputs.items():
+        fill(plan, output, _with_weights(formulas[result]) if has_softmax else formulas[result])
     return True
+
+
+def _with_weights(source: Formula) -> Formula:
+    return replace(source, element=lambda index: rewritten(source.element(index), _as_weight))
 
 
 def _as_weight(term: Expr) -> Expr:

@@ -11,7 +11,7 @@ from onnxkiln_passes.ir import primitives, sizes
 from onnxkiln_passes.ir.evaluate import static
 from onnxkiln_passes.ir.expr import Expr, Formula, Load
 from onnxkiln_passes.ir.op import compose
-from onnxkiln_passes.ir.regions import gate_slices
+from onnxkiln_passes.ir.regions import cell_states, gate_slices
 from onnxkiln_passes.ir.sizes import Size
 
 from ...emit.emitter import Emitter
@@ -36,29 +36,29 @@ def gated(plan: Plan) -> bool:
     if units % tile.width or not plan.knob("fuse", True, (False, True)):
         whole = plan.temporary(gates.dtype, gates.count)
         Blocks(plan, product, gates).store(whole)
-        formulas = compose(kernel.body, params | {gates: flat(whole, gates.shape)})
-        fill(plan, kernel.output, formulas[kernel.result])
+        known = params | {gates: flat(whole, gates.shape)}
+        for result, output in kernel.outputs.items():
+            fill(plan, output, compose(kernel.body, known)[result])
+            known[result] = flat(plan.alias(output, result.dtype, result.count), result.shape)
         return True
     blocks = Blocks(plan, product, gates, parts=columns // units)
     sums = scratch("gates", gates.dtype, blocks.split.most_rows, columns // units, tile.width)
-    last = kernel.body.nodes[-1]
-    states = last.operands if last.op is primitives.concat else last.results
+    cell_shape = slices[0].result.shape
 
     def each_panel(e: Emitter, share: Share, panel: Size, multiply: Multiply) -> None:
         first = panel * tile.width
 
         def cell(row: Size, within: Sequence[Size]) -> Iterator[tuple[Load, Expr]]:
             def kept(gate: Size) -> Formula:
-                return Formula(
-                    gates.dtype, states[0].shape, lambda i: sums[row, gate, i[-1] - first]
-                )
+                return Formula(gates.dtype, cell_shape, lambda i: sums[row, gate, i[-1] - first])
 
             known = {x.result: kept(x.attrs["starts"][-1] // units) for x in slices}
             formulas, lead = compose(kernel.body, params | known), blocks.index(share, row, 0)[:-1]
-            for k, state in enumerate(states):
-                for j in within:
-                    address = sizes.ravel((*lead, k * units + first + j), kernel.result.shape)
-                    yield kernel.output[address], formulas[state][(*lead, first + j)]
+            for result, output in kernel.outputs.items():
+                for k, state in enumerate(cell_states(result)):
+                    for j in within:
+                        address = sizes.ravel((*lead, k * units + first + j), result.shape)
+                        yield output[address], formulas[state][(*lead, first + j)]
 
         with e.loop(sizes.minimum(share.rows, _FETCHED_ROWS)) as row:
             for store in cell(row, tile.lines()):
