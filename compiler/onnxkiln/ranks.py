@@ -22,7 +22,7 @@ def require_ranks(inputs: Sequence[Port]) -> None:
         )
 
 
-def fed_ranks(inputs: Sequence[Port], feed: Mapping[str, Any]) -> dict[str, int]:
+def ranks_in_feed(inputs: Sequence[Port], feed: Mapping[str, Any]) -> dict[str, int]:
     """The ranks that a run gives to the inputs which lack one."""
     if not isinstance(feed, Mapping):
         raise InvalidArgument(f"The feed must be a dict, not {type(feed).__name__}")

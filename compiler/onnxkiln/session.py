@@ -25,7 +25,7 @@ from onnxkiln_runtime.execution.ports import type_string
 from onnxkiln_runtime.format.artifact import ZIP_MAGIC, Artifact, Source
 
 from .options import CompileOptions
-from .ranks import UnknownRank, fed_ranks
+from .ranks import UnknownRank, ranks_in_feed
 
 if TYPE_CHECKING:
     from onnxkiln_runtime.api.profiling import StepTime
@@ -74,7 +74,7 @@ class InferenceSession(onnxkiln_runtime.InferenceSession):
     def _for_ranks_of(self, feed: Feed) -> Self:
         """A session like this one, whose inputs have the ranks of those in `feed`."""
         assert self._by_ranks is not None
-        ranks = fed_ranks(self.manifest.inputs, feed)
+        ranks = ranks_in_feed(self.manifest.inputs, feed)
         if (session := self._by_ranks.get(key := tuple(ranks.values()))) is None:
             session = copy.copy(self)
             shapes = {name: [None] * rank for name, rank in ranks.items()}

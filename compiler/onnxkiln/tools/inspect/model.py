@@ -18,11 +18,11 @@ def describe_model(path: Path) -> dict[str, Any]:
     decoder = Decoder(TensorReader(path), Strings(), opsets)
     graph = decoder.graph(proto.graph)
     kinds = Counter(f"{node.domain}::{node.op_type}".removeprefix("::") for node in graph.walk())
-    fed = [info for info in proto.graph.input if info.name not in graph.constants]
+    inputs = [info for info in proto.graph.input if info.name not in graph.constants]
     return {
         "producer": f"{proto.producer_name} {proto.producer_version}".strip(),
         "opsets": {domain or "ai.onnx": version for domain, version in opsets.items()},
-        "inputs": [_describe_value(info) for info in fed],
+        "inputs": [_describe_value(info) for info in inputs],
         "outputs": [_describe_value(info) for info in proto.graph.output],
         "operators": dict(kinds.most_common()),
         "unsupported": Library(decoder, proto.functions, ()).lacking(graph),

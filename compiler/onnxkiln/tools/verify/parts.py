@@ -66,9 +66,9 @@ class Whole:
                 nodes.append(node)
         return nodes[::-1]
 
-    def varying(self, fed: Iterable[str]) -> set[str]:
-        """The tensors that depend on the `fed` inputs."""
-        names = set(fed)
+    def varying(self, inputs: Iterable[str]) -> set[str]:
+        """The tensors that depend on these inputs."""
+        names = set(inputs)
         for node in self.graph.nodes:
             if not names.isdisjoint(node.reads):
                 names.update(node.outputs)
