@@ -7,20 +7,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import tvm
-import tvm_ffi
-
 from onnxkiln import compile_lock
 from onnxkiln.cache.compiler_digest import compiler_digest
 from onnxkiln.cache.directory import cache_directory
 from onnxkiln.cache.files import read_cached, write_cached
 from onnxkiln_passes.ir.graph import Function
 from onnxkiln_passes.ir.text import print_function
-from onnxkiln_runtime import system
 from onnxkiln_runtime.system import cpu
 
 from .target import Target
-from .tir import Tir
+from .tir import Tir, llvm
 
 
 def digest(*parts: object) -> str:
@@ -35,11 +31,6 @@ def keep_bytes(name: str, content: bytes) -> None:
     write_cached(cache_directory() / "kernels" / name, content)
 
 
-def build_module(functions: Sequence[Tir], target: Target, opt_level: int) -> Tir:
-    module = tvm.IRModule({str(f.attrs["global_symbol"]): f for f in functions})
-    return tvm.get_global_func("target.build.llvm")(module, target.for_tvm(opt_level))
-
-
 class ObjectFiles:
     """TIR is built on the calling thread. LLVM, which needs no interpreter lock, runs on others."""
 
@@ -52,7 +43,7 @@ class ObjectFiles:
     def add_host(self, program: Function, functions: Sequence[Tir]) -> None:
         """Host code is long, and gains little from optimising."""
         # TVM's hash has only 64 bits, so it is trusted just to tell apart builds of one program.
-        key = digest(print_function(program), tvm_ffi.structural_hash(functions, True))
+        key = digest(print_function(program), llvm.structural_hash(functions))
         self.add(key, lambda: functions, opt_level=0)
 
     def add(self, key: str, functions: Callable[[], Sequence[Tir]], opt_level: int = 2) -> bool:
@@ -68,11 +59,8 @@ class ObjectFiles:
         return True
 
     def _build(self, functions: Sequence[Tir], opt_level: int, name: str, path: Path) -> Path:
-        module = build_module(functions, self.target, opt_level)
-        file, file_path = system.current.memory_file()  # On a full disk, LLVM ends the process.
-        with file:
-            module.write_to_file(file_path, "o")
-            path.write_bytes(content := file.read())
+        content = llvm.object_code(functions, self.target.llvm_options(opt_level))
+        path.write_bytes(content)
         keep_bytes(name, content)
         return path
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
-
-import tvm
 
 from onnxkiln_runtime.errors import Unsupported
 from onnxkiln_runtime.system import cpu
+
+from .tir import llvm
 
 X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
 
@@ -44,12 +43,11 @@ class Target:
     def lanes(self, itemsize: int = 4) -> int:
         return self.vector_bytes // max(itemsize, 4)
 
-    def for_tvm(self, opt_level: int) -> Any:
+    def llvm_options(self, opt_level: int) -> dict[str, object]:
         features = [f"+{name}" for name in self.features]
         if "avx2" in self.features:  # Those of these CPUs that lack it ignore the instruction.
             features.append("+prfchw")
-        options = {"mtriple": self.triple, "mcpu": self.cpu, "mattr": features}
-        return tvm.target.Target({"kind": "llvm", "opt-level": opt_level, **options})
+        return {"mtriple": self.triple, "mcpu": self.cpu, "mattr": features, "opt-level": opt_level}
 
 
 @cache
@@ -69,12 +67,9 @@ def find_target(name: str | None) -> Target:
 
 
 def _describe(name: str) -> tuple[str, frozenset[str]]:
-    codegen = tvm.target.codegen
     for triple in (ARM, X86):
-        options = {"kind": "llvm", "mtriple": triple}
-        if name in codegen.llvm_get_cpu_archlist(tvm.target.Target(options)):
-            found = codegen.llvm_get_cpu_features(tvm.target.Target(options | {"mcpu": name}))
-            return triple, frozenset(map(str, found)) | {"neon"}
+        if (features := llvm.cpu_features(triple, name)) is not None:
+            return triple, features | {"neon"}
     raise Unsupported(
         f"Unknown CPU {name!r}. Give aarch64, x86-64, x86-64-v2, x86-64-v3, x86-64-v4, "
         "or LLVM's name for a CPU of those architectures, such as znver3 or neoverse-n1."

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-import tvm
-from tvm import tirx
 
 from onnxkiln_passes.ir.dtypes import BOOL
 from onnxkiln_passes.ir.expr import Buffer
 from onnxkiln_runtime.api.providers import hardware
 from onnxkiln_runtime.errors import Fail, Unsupported
 
-from ..tir import Tir
+from .. import tir
+from ..kernel import Kernel
+from ..tir import Tir, cast
+from ..tir.device import pointer
 from ..tir.scalars import memory_type
 from .emitter import DeviceEmitter
-from .plan import GpuPlan, Grid
-from .scalars import Scalars, cast, small
+from .scalars import Scalars
 
 LIBRARY = Path(__file__).with_name("library.cuh")
 FIRST_WITH_TENSOR_CORES = 80  # For the shapes and types that the schedule uses.
 
-_SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 _OPTIONS = (
     b"-default-device",
     b"-no-cache",  # NVRTC's own cache would start the driver.
@@ -36,56 +31,33 @@ _OPTIONS = (
 )
 
 
-def _pointer(name: str, scalar: str) -> Tir:
-    return tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(scalar), "global"))
-
-
 class CudaEmitter(DeviceEmitter):
     scalars = Scalars(wide=True)
     shared_bytes = 48 << 10
 
-    def __init__(self, plan: GpuPlan, name: str) -> None:
-        super().__init__(plan, name)
+    def __init__(self, kernel: Kernel, name: str) -> None:
+        super().__init__(kernel, name)
         self._globals: dict[Buffer, tuple[Tir, Tir]] = {}
 
     def _global(self, buffer: Buffer) -> Tir:
         if buffer not in self._globals:
             scalar = memory_type(buffer.dtype)
-            data = _pointer(buffer.name, scalar)
-            array = tirx.decl_buffer((small(2**31 - 1),), scalar, "array", data=data, layout=None)
-            self._globals[buffer] = data, array
+            data = pointer(buffer.name, scalar)
+            self._globals[buffer] = data, self.function.global_array(data, scalar)
         return self._globals[buffer][1]
 
     def read(self, buffer: Buffer, position: Tir) -> Tir:
         register = "uint32" if buffer.dtype is BOOL else self.scalars.register(buffer.dtype)
-        return cast(register, tirx.BufferLoad(self._global(buffer), [position]))
+        return cast(register, tir.load(self._global(buffer), position))
 
     def write(self, buffer: Buffer, position: Tir, value: Tir) -> None:
         stored = cast(memory_type(buffer.dtype), value)
-        self.function.emit(tirx.BufferStore(self._global(buffer), stored, [position]))
+        self.function.store(self._global(buffer), position, stored)
 
-    def source(self, grid: Grid) -> str:
-        self.run(grid)
-        pairs = [self._globals[buffer] for buffer in self.buffers]
-        pointers = [*(data for data, _ in pairs), _pointer("status", "uint32")]
-        with _source_only():
-            text = self.generate("cuda", pointers, [tirx.DeclBuffer(a, data=d) for d, a in pairs])
-        # The library stands in for TVM's preamble, whose headers are slow to compile.
-        return text[text.rindex('extern "C" __global__') :]
-
-
-@contextmanager
-def _source_only() -> Iterator[None]:
-    """Where there is a driver, TVM would otherwise compile the source itself, with fast maths."""
-    before = os.environ.get(_SOURCE_ONLY)
-    os.environ[_SOURCE_ONLY] = "1"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[_SOURCE_ONLY]
-        else:
-            os.environ[_SOURCE_ONLY] = before
+    def source(self) -> str:
+        pointers = [self._globals[buffer][0] for buffer in self.buffers]
+        status = pointer("status", "uint32")
+        return self.function.cuda([*pointers, status, *self._scalar_parameters()])
 
 
 def _nvrtc() -> Any:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
-import tvm
-from tvm import tirx
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 
 from onnxkiln_passes.ir import scalars as table
 from onnxkiln_passes.ir import sizes
@@ -24,91 +22,69 @@ from onnxkiln_passes.ir.expr import (
     const,
 )
 from onnxkiln_passes.ir.sizes import Atom, Counter, Poly, Shape, Size
-from onnxkiln_passes.ir.term import Term, substitute, walk
+from onnxkiln_passes.ir.term import Term, walk
 from onnxkiln_runtime.gpu.commands import Fault
 
 from .. import tir
-from ..emit.emitter import Emitter
+from ..emit import sums
 from ..emit.formulas import coalesce
-from ..emit.intrinsics import Raw, accumulated
+from ..emit.intrinsics import accumulated
+from ..emit.scalar import ScalarEmitter
+from ..kernel import Kernel
 from ..tir import Tir
-from ..tir.builder import FunctionBuilder
-from .plan import GpuPlan, Grid, Unfit
-from .scalars import Scalars, call, cast, small
+from ..tir.device import DeviceBuilder
+from .limits import Unfit
+from .scalars import Scalars, call, small
 
-_KERNEL_LAUNCH = 2  # TVM's number for the calling convention.
-_SUM_BLOCK = 256  # Longer float sums are added up in blocks, to keep them accurate.
+ThreadBody = Callable[["DeviceEmitter", Size, Size], None]  # By block and thread.
 
 
-class DeviceEmitter(Emitter):
+class DeviceEmitter(ScalarEmitter):
     """A subclass says how its language reaches the device's memory, and writes the source."""
 
+    index_bits = 32
+    function: DeviceBuilder
     scalars: Scalars
     shared_bytes: int
 
-    def __init__(self, plan: GpuPlan, name: str) -> None:
-        super().__init__(FunctionBuilder(name, 0), plan.target)
+    def __init__(self, kernel: Kernel, name: str) -> None:
+        super().__init__(DeviceBuilder(name))
         self.buffers: list[Buffer] = []  # The function's parameters, in order of first use.
         self.sizes: dict[tuple[Size, str], Tir] = {}
         self.written: set[Buffer] = set()
         self.may_fail = False
-        self._symbols = frozenset(plan.kernel.symbols)
-        self._counts = [node.result.count for node in plan.kernel.body.nodes]
+        self._symbols = frozenset(kernel.symbols)
+        self._counts = [node.result.count for node in kernel.body.nodes]
         self._shared = 0
 
-    def read(self, buffer: Buffer, position: Tir) -> Tir:
-        raise NotImplementedError
+    @abstractmethod
+    def read(self, buffer: Buffer, position: Tir) -> Tir: ...
 
-    def write(self, buffer: Buffer, position: Tir, value: Tir) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def write(self, buffer: Buffer, position: Tir, value: Tir) -> None: ...
 
-    def source(self, grid: Grid) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def source(self) -> str:
+        """Of what was emitted."""
 
     # The function
 
-    def run(self, grid: Grid) -> None:
+    def emit_grid(self, blocks: Size, threads: int, body: ThreadBody) -> None:
         for count in self._counts:  # So that even a tensor that is never stored is checked to fit.
             self.lower(count)
-        block, thread = tirx.Var("block", "int32"), tirx.Var("thread", "int32")
-        # TVM wants an extent for the blocks, but writes nothing that depends on it.
-        with self._bound(block, "blockIdx.x", 2**31 - 1):
-            with self._bound(thread, "threadIdx.x", grid.threads):
-                number = 0 if grid.blocks == 1 else self.name_index(block, grid.blocks)
-                grid.body(self, number, self.name_index(thread, grid.threads))
+        with self.function.grid(threads) as (block, thread):
+            number = 0 if blocks == 1 else self.name_index(block, blocks)
+            body(self, number, self.name_index(thread, threads))
 
-    def _bound(self, variable: Tir, tag: str, extent: int) -> Any:
-        axis = tirx.IterVar(tvm.ir.Range(small(0), small(extent)), variable, 1, tag)
-        return self.function.nested(
-            lambda body: tirx.AttrStmt(axis, "thread_extent", small(extent), body)
-        )
-
-    def generate(self, kind: str, pointers: Sequence[Tir], declarations: Sequence[Tir]) -> str:
-        """TVM's source for what was emitted. Its parameters end with the step and the sizes."""
-        parameters = [*pointers, tirx.Var("step_number", "int32"), *self.sizes.values()]
-        target = tvm.target.Target({"kind": kind, **({"arch": "sm_80"} if kind == "cuda" else {})})
-        function = tirx.PrimFunc(parameters, self.function.body(*declarations)).with_attr(
-            {
-                "global_symbol": self.function.name,
-                "calling_conv": _KERNEL_LAUNCH,
-                "target": target,
-                "tirx.noalias": True,
-                "tirx.kernel_launch_params": ["blockIdx.x", "threadIdx.x"],
-            }
-        )
-        build = tvm.get_global_func(f"target.build.{kind}")
-        module = build(tvm.IRModule({self.function.name: function}), target)
-        return str(module.inspect_source("cuda" if kind == "cuda" else ""))
+    def _scalar_parameters(self) -> list[Tir]:
+        return [tir.variable("step_number", "int32"), *self.sizes.values()]
 
     # Statements
 
     def _array(self, dtype: DType, shape: Sequence[int], scope: str) -> Buffer:
         buffer = Buffer(self._name(), dtype, tuple(shape), mutable=True)
         scalar = "uint32" if dtype is BOOL else self.scalars.register(dtype)
-        count = sizes.product(shape)
-        array = tirx.decl_buffer((count,), scalar, buffer.name, scope=scope, layout=None)
-        self.function.emit(tirx.AllocBuffer(array))
-        self.arrays[buffer] = array
+        self.arrays[buffer] = self.function.stack_array(scalar, math.prod(shape), scope)
         return buffer
 
     def local(self, dtype: DType, *shape: int) -> Buffer:
@@ -116,18 +92,16 @@ class DeviceEmitter(Emitter):
 
     def shared(self, dtype: DType, *shape: int) -> Buffer:
         """Memory that a block's threads have in common."""
-        size = sizes.product([*shape, max(4, dtype.itemsize)])
-        assert isinstance(size, int)
-        self._shared += size
+        self._shared += math.prod(shape) * max(4, dtype.itemsize)
         if self._shared > self.shared_bytes:
             raise Unfit("too much shared memory")
         return self._array(dtype, shape, "shared")
 
     def zeros(self, dtype: DType, count: int) -> Buffer:
-        sums = self.local(dtype, count)
+        buffer = self.local(dtype, count)
         for k in range(count):
-            self.store(sums[k], const(0, dtype))
-        return sums
+            self.store(buffer[k], const(0, dtype))
+        return buffer
 
     def unravel(self, position: Size, extents: Shape) -> Shape:
         return tuple(map(self.index, sizes.unravel(position, extents), extents))
@@ -150,28 +124,26 @@ class DeviceEmitter(Emitter):
     def require_elements(self, term: Reduce) -> None:
         """The greatest or least of no int64 is a number that 32 bits do not hold."""
         if self.scalars.is_checked(term.dtype) and term.combine in ("max", "min"):
-            self.choose([-sizes.product(term.extents)], lambda: self.fail(Fault.OVERFLOW))
+            self.choose([-sizes.product(term.extents)], lambda: self._fail(Fault.OVERFLOW))
 
     def barrier(self) -> None:
-        self.function.emit(
-            tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
-        )
+        self.function.barrier()
 
-    def fail(self, fault: Fault) -> None:
+    def call_updating(self, name: str, first: Load, operands: Sequence[Expr]) -> None:
+        """Calls a function of the library that updates local memory, from `first` on."""
+        pointer = tir.pointer_to(self.arrays[first.buffer], self.lower(first.address))
+        self.function.evaluate(call("int32", name, pointer, *map(self.lower, operands)))
+
+    def _fail(self, code: int) -> None:
         """The thread carries on, since others may wait for it at a barrier."""
         self.may_fail = True
-        self.function.emit(tirx.Evaluate(call("int32", "fail", small(int(fault)))))
-
-    def _fail_when(self, condition: Expr, fault: Fault) -> None:
-        if not isinstance(condition, Const) or condition.array:
-            with self.function.if_(self.lower(condition)):
-                self.fail(fault)
+        self.function.evaluate(call("int32", "fail", small(int(code))))
 
     def store(self, place: Load, value: Expr) -> None:
         stored, position = self._statement(value), self.lower(place.address)
-        stored = cast("uint32", stored) if place.dtype is BOOL else stored
+        stored = tir.cast("uint32", stored) if place.dtype is BOOL else stored
         if place.buffer in self.arrays:
-            self.function.emit(tirx.BufferStore(self.arrays[place.buffer], stored, [position]))
+            self.function.store(self.arrays[place.buffer], position, stored)
         else:
             self.written.add(place.buffer)
             self.write(self._parameter(place.buffer), position, stored)
@@ -187,14 +159,10 @@ class DeviceEmitter(Emitter):
         return term.free <= self._symbols and not any(isinstance(t, Expr) for t in walk(term))
 
     def _size(self, size: Size, scalar: str) -> Tir:
-        return self.sizes.setdefault((size, scalar), tirx.Var(f"size{len(self.sizes)}", scalar))
+        return self.sizes.setdefault((size, scalar), tir.variable(f"size{len(self.sizes)}", scalar))
 
-    def lower(self, term: Term | int) -> Tir:
-        return small(term) if isinstance(term, int) else super().lower(term)
-
-    def _bind(self, value: Tir, term: Term) -> Tir:
-        """TVM's range analysis is slow and brittle, but stops at a call, even one with no name."""
-        return self.function.bind(tir.call(str(value.ty.dtype), "", value))
+    def _index_constant(self, value: int) -> Tir:
+        return small(value)
 
     def _lower(self, term: Term) -> Tir:
         match term:
@@ -216,7 +184,7 @@ class DeviceEmitter(Emitter):
         low, high = sizes.interval(size)
         ((first, _), *_) = size.terms
         if max(-low, high) < 2**31 or size is first[0].size:
-            return cast(register, self.lower(size))
+            return tir.cast(register, self.lower(size))
         total = const(0, I64)
         for monomial, factor in size.terms:  # Unlike an index, it may well need 64 bits.
             part = const(factor, I64)
@@ -229,42 +197,16 @@ class DeviceEmitter(Emitter):
         """A reduction by this thread alone."""
         if not counters:
             return body
-        first, *rest = counters
         self.hoist(body, counters)
         total = self.accumulator(combine, body.dtype)
-
-        def steps(into: Load, start: Size, count: Size) -> None:
-            with self.loop(count) as step:
-                element = substitute(body, {first: self.index(start + step, first.extent)})
-                self.accumulate(into, self.combined(combine, rest, element), combine)
-
-        if combine != "add" or body.dtype.is_integer or sizes.at_most(first.extent, 4 * _SUM_BLOCK):
-            steps(total, 0, first.extent)
-            return self.let(total)
-        with self.loop(sizes.ceil_divide(first.extent, _SUM_BLOCK)) as block:
-            partial, start = self.accumulator(combine, body.dtype), block * _SUM_BLOCK
-            steps(partial, start, sizes.minimum(_SUM_BLOCK, first.extent - start))
-            self.accumulate(total, partial)
+        sums.accumulate(self, combine, {total: body}, counters)
         return self.let(total)
 
-    def _apply(self, term: Apply) -> Tir:
-        operands = list(map(self.lower, term.operands))
-        divides = term.name in ("div", "rem") and term.dtype.is_integer
-        if divides and not isinstance(term, Raw):
-            self._fail_when(apply("equal", term.operands[1], 0), Fault.DIVISION_BY_ZERO)
-        simpler = self.scalars.expand(term)
-        return self.scalars.lower(term, operands) if simpler is None else self.lower(simpler)
+    def _expand(self, term: Apply) -> Expr | None:
+        return self.scalars.expand(term)
 
-    def _quotient(self, dividend: Size, divisor: Size) -> Tir:
-        a = self.lower(dividend)
-        if isinstance(divisor, int) and divisor.bit_count() == 1:
-            return tirx.RShift(a, small(divisor.bit_length() - 1))
-        b = cast("uint32", self.lower(sizes.maximum(divisor, 1)))
-        if sizes.at_most(0, dividend):
-            return cast("int32", tirx.Div(cast("uint32", a), b))
-        flip = self.function.bind(tirx.RShift(a, small(31)))  # floor(a / b) is ~(~a / b) below 0.
-        quotient = tirx.Div(cast("uint32", tirx.BitwiseXor(a, flip)), b)
-        return tirx.BitwiseXor(cast("int32", quotient), flip)
+    def _scalar_function(self, term: Apply, operands: Sequence[Tir]) -> Tir:
+        return self.scalars.lower(term, operands)
 
     def _lookup(self, position: Expr, extent: Size, site: int | None) -> Tir:
         index, least = position.astype(I64), -extent if position.dtype.kind == "int" else 0
@@ -277,13 +219,13 @@ class DeviceEmitter(Emitter):
         address = load.address
         position = self.lower(address)
         if load.buffer in self.arrays:
-            value = tirx.BufferLoad(self.arrays[load.buffer], [position])
+            value = tir.load(self.arrays[load.buffer], position)
         else:
             if any(isinstance(t, Lookup) and not sizes.at_most(1, t.extent) for t in walk(address)):
                 # The index that stands in for a bad one is itself out of range on an empty axis.
                 last = sizes.maximum(sizes.product(load.buffer.shape) - 1, 0)
-                position = self.function.bind(tirx.Min(position, self.lower(last)))
+                position = self.function.bind(tir.minimum(position, self.lower(last)))
             value = self.read(self._parameter(load.buffer), position)
         if load.dtype is BOOL:
-            return tirx.NE(value, tir.integer(0, "uint32"))
+            return tir.not_equal(value, tir.integer(0, "uint32"))
         return value

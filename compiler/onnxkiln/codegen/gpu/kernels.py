@@ -24,7 +24,8 @@ from ..program import Progress
 from ..target import Target
 from ..weights import Weights
 from . import cuda, wgsl
-from .plan import GpuPlan, Grid, Unfit
+from .limits import Unfit
+from .plan import GpuPlan, Grid
 from .schedules import apply_schedule
 
 _UNNAMED = "kiln_unnamed"
@@ -89,8 +90,9 @@ class DeviceKernels:
         apply_schedule(plan)
         written, functions = [], []
         for number, grid in enumerate(plan.grids, len(self.functions)):
-            e = self.emitter(plan, _UNNAMED)
-            source = e.source(grid)
+            e = self.emitter(kernel, _UNNAMED)
+            e.emit_grid(grid.blocks, grid.threads, grid.body)
+            source = e.source()
             entry = Entry(
                 name=f"{plan.schedule}_{digest(source)[:12]}",
                 threads=grid.threads,

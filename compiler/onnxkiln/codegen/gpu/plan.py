@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,22 +16,14 @@ from onnxkiln_passes.ir.sizes import Size
 from ..kernel import Kernel, flat
 from ..plan import Packed, Plan
 from ..target import Target
-
-if TYPE_CHECKING:
-    from .emitter import DeviceEmitter
-
-THREADS = 256  # In a block: the most that every WebGPU adapter allows.
-WARP = 32
-
-
-class Unfit(Exception):
-    """The device cannot run a kernel exactly, or only very slowly. It becomes a CPU step."""
+from .emitter import ThreadBody
+from .limits import THREADS
 
 
 @dataclass(frozen=True)
 class Grid:
     blocks: Size
-    body: Callable[[DeviceEmitter, Size, Size], None]  # By block and thread.
+    body: ThreadBody
     active: Size = 1  # Whether it is launched at all.
     threads: int = THREADS
     flops: Size = 0

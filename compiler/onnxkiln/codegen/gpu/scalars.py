@@ -10,8 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tvm import tirx
-
 from onnxkiln_passes.ir.dtypes import BOOL, F16, F32, I64, U32, DType
 from onnxkiln_passes.ir.expr import Apply, Const, Expr, apply, const
 
@@ -19,21 +17,15 @@ from .. import tir
 from ..emit import approximations
 from ..emit.expansions import expand
 from ..emit.intrinsics import Raw, raw
-from ..tir import Tir
+from ..tir import Tir, cast
 from ..tir.scalars import operator
-from .plan import Unfit
+from .limits import Unfit
 
 _OPERATORS = ("add", "sub", "mul", "div", "select")
 
 
 def call(result: str, name: str, *arguments: Tir) -> Tir:
     return tir.call(result, f"kiln_{name}", *arguments)
-
-
-def cast(scalar: str, value: Tir) -> Tir:
-    if isinstance(value, tirx.IntImm) and scalar == "uint32":  # TVM's own folding does not wrap.
-        return tir.integer(value.value % 2**32, scalar)
-    return value if str(value.ty.dtype) == scalar else tirx.Cast(scalar, value)
 
 
 def small(value: int) -> Tir:
@@ -59,11 +51,11 @@ class Scalars:
     def constant(self, term: Const) -> Tir:
         register, value = self.register(term.dtype), term.array.item()
         if term.dtype is BOOL or (term.dtype.kind == "int" and abs(value) < 2**31):
-            return tirx.const(value, register)
+            return tir.integer(value, register)
         if self.is_checked(term.dtype):
             raise Unfit("a number beyond 32 bits")
         # By its bits, because TVM prints only seven digits of a float in WGSL, and no infinity.
-        bits = tirx.const(int.from_bytes(term.bits, "little"), f"uint{register[-2:]}")
+        bits = tir.integer(int.from_bytes(term.bits, "little"), f"uint{register[-2:]}")
         return self.from_bits(bits, term.dtype)
 
     def from_bits(self, bits: Tir, dtype: DType) -> Tir:
@@ -73,8 +65,8 @@ class Scalars:
             return call(register, "from_bits", cast(f"uint{register[-2:]}", bits))
         if spare <= 0:
             return cast(register, bits)
-        shifted = tirx.LShift(cast("uint32", bits), tir.integer(spare, "uint32"))
-        return tirx.RShift(cast(register, shifted), tir.integer(spare, register))
+        shifted = tir.shift_left(cast("uint32", bits), tir.integer(spare, "uint32"))
+        return tir.shift_right(cast(register, shifted), tir.integer(spare, register))
 
     def to_bits(self, value: Tir, dtype: DType) -> Tir:
         unsigned = f"uint{self.register(dtype)[-2:]}"

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from tvm import tirx
-
 from onnxkiln_passes.ir.dtypes import BOOL, I64, U8
 from onnxkiln_passes.ir.expr import Buffer
 
 from .. import tir
-from ..tir import Tir
+from ..tir import Tir, cast
 from .emitter import DeviceEmitter
-from .plan import Grid, Unfit
-from .scalars import Scalars, call, cast, small
+from .limits import Unfit
+from .scalars import Scalars, call, small
 
 LIBRARY = Path(__file__).with_name("library.wgsl")
 
@@ -36,37 +34,36 @@ class WgslEmitter(DeviceEmitter):
         self.scalars.register(buffer.dtype)
         position, size = cast("uint32", position), buffer.dtype.itemsize
         if size >= 4:
-            return tirx.Mul(position, _word(2)) if size == 8 else position, _word(0)
-        shift = tirx.Mul(tirx.Mod(position, _word(4 // size)), _word(8 * size))
-        return tirx.Div(position, _word(4 // size)), shift
+            return tir.multiply(position, _word(2)) if size == 8 else position, _word(0)
+        shift = tir.multiply(tir.remainder(position, _word(4 // size)), _word(8 * size))
+        return tir.divide(position, _word(4 // size)), shift
 
     def read(self, buffer: Buffer, position: Tir) -> Tir:
         word, shift = self._locate(buffer, position)
         bits = self._access("load", buffer, word)
         if buffer.dtype is I64:
-            high = self._access("load", buffer, tirx.Add(word, _word(1)))
+            high = self._access("load", buffer, tir.add(word, _word(1)))
             return call("int32", "checked_pair", bits, high)
-        bits = tirx.RShift(bits, shift) if buffer.dtype.itemsize < 4 else bits
+        bits = tir.shift_right(bits, shift) if buffer.dtype.itemsize < 4 else bits
         return self.scalars.from_bits(bits, U8 if buffer.dtype is BOOL else buffer.dtype)
 
     def write(self, buffer: Buffer, position: Tir, value: Tir) -> None:
         dtype, (word, shift) = buffer.dtype, self._locate(buffer, position)
         bits = value if dtype is BOOL else self.scalars.to_bits(value, dtype)
         if dtype.itemsize < 4:
-            mask = tirx.LShift(_word(256**dtype.itemsize - 1), shift)
-            stores = [self._access("store", buffer, word, tirx.LShift(bits, shift), mask)]
+            mask = tir.shift_left(_word(256**dtype.itemsize - 1), shift)
+            stores = [self._access("store", buffer, word, tir.shift_left(bits, shift), mask)]
         else:
             stores = [self._access("store", buffer, word, bits)]
         if dtype is I64:
-            sign = cast("uint32", tirx.RShift(value, small(31)))
-            stores.append(self._access("store", buffer, tirx.Add(word, _word(1)), sign))
+            sign = cast("uint32", tir.shift_right(value, small(31)))
+            stores.append(self._access("store", buffer, tir.add(word, _word(1)), sign))
         for store in stores:
-            self.function.emit(tirx.Evaluate(store))
+            self.function.evaluate(store)
 
-    def source(self, grid: Grid) -> str:
-        self.run(grid)
+    def source(self) -> str:
         if len(self.buffers) > _MOST_BUFFERS:
             raise Unfit(f"more than {_MOST_BUFFERS} tensors")
         self.may_fail = True
-        self.function.emit(tirx.Evaluate(call("int32", "check_loops")))
-        return self.generate("webgpu", [], [])
+        self.function.evaluate(call("int32", "check_loops"))
+        return self.function.wgsl(self._scalar_parameters())

@@ -44,7 +44,16 @@ def variable(name: str, scalar: str) -> Tir:
 
 def cast(scalar: str, value: Tir) -> Tir:
     """Of each lane."""
-    return tirx.Cast(typed(scalar, lanes_of(value)), value)
+    if isinstance(value, tirx.IntImm) and scalar == "uint32":  # TVM's own folding does not wrap.
+        return integer(value.value % 2**32, scalar)
+    result = typed(scalar, lanes_of(value))
+    return value if type_of(value) == result else tirx.Cast(result, value)
+
+
+def reinterpret(result: str, value: Tir) -> Tir:
+    if isinstance(value, tirx.IntImm) and value.value == 0:  # TVM takes it for a null pointer.
+        return tirx.const(0, result)
+    return tirx.reinterpret(result, value)
 
 
 def splat(value: Tir, lanes: int) -> Tir:
@@ -72,6 +81,20 @@ def load(array: Tir, position: Tir | int) -> Tir:
     return tirx.BufferLoad(array, [integer(position) if isinstance(position, int) else position])
 
 
+def pointer_to(array: Tir, position: Tir | int) -> Tir:
+    return tirx.address_of(load(array, position))
+
+
 def address_of(array: Tir, position: int) -> Tir:
     """As an int64, which is how addresses travel between generated functions."""
-    return cast("int64", tirx.reinterpret("uint64", tirx.address_of(load(array, position))))
+    return _as_address(pointer_to(array, position))
+
+
+def laundered(value: Tir) -> Tir:
+    """An int64 of which LLVM knows nothing, at the cost of no instruction."""
+    pointer = reinterpret("handle", cast("uint64", value))
+    return _as_address(tirx.call_llvm_intrin("handle", "llvm.launder.invariant.group", pointer))
+
+
+def _as_address(pointer: Tir) -> Tir:
+    return cast("int64", reinterpret("uint64", pointer))

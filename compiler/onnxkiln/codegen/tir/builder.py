@@ -13,10 +13,9 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from . import Tir, call, integer, lanes_of
+from . import Tir, call, cast, integer, lanes_of, load, splat, type_of
 
-_C_CALLING_CONVENTION = 1
-_CONDITIONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.And, tirx.Or, tirx.Not)
+_NAMED = tirx.Var | tirx.IntImm | tirx.FloatImm
 
 
 class FunctionBuilder:
@@ -25,6 +24,8 @@ class FunctionBuilder:
         self.name = name
         self.parameters = [tirx.Var(f"p{i}", "int64") for i in range(parameters)]
         self._bodies: list[list[Tir]] = [[]]
+        self._declarations: list[Tir] = []
+        self._slots: dict[str, Tir] = {}  # By type.
 
     def emit(self, statement: Tir) -> None:
         self._bodies[-1].append(statement)
@@ -34,18 +35,33 @@ class FunctionBuilder:
         self.emit(tirx.BufferStore(array, value, [position]))
 
     def bind(self, value: Tir) -> Tir:
+        """`value`, computed here and only once.
+
+        TVM analyses whatever is bound to a variable, with the earlier variables written out in it.
+        That takes exponential time, and fails on vectors of conditions and on a division that it
+        finds to be by zero. So the analyser never sees arithmetic, but only what `_hidden` gives.
+        """
+        if isinstance(value, _NAMED):
+            return value
+        return self._hidden(value)
+
+    def _hidden(self, value: Tir) -> Tir:
+        """By way of a stack slot, which LLVM removes."""
+        if isinstance(value, tvm.ir.TensorLoad):
+            return self._variable(value)
+        if (kind := type_of(value)).startswith("bool"):  # Memory holds no conditions.
+            byte = self._hidden(cast("uint8", value))
+            return tirx.NE(byte, splat(integer(0, "uint8"), lanes_of(value)))
+        if kind not in self._slots:
+            self._declarations.append(tirx.AllocBuffer(slot := _array(kind, 1, "local")))
+            self._slots[kind] = slot
+        self.store(self._slots[kind], 0, value)
+        return self._variable(load(self._slots[kind], 0))
+
+    def _variable(self, value: Tir) -> Tir:
         variable = tirx.Var("v", value.ty)
-        if isinstance(value, _CONDITIONS) and lanes_of(value) > 1:
-            # TVM's range analysis fails on a vector of conditions, but does not look into a call.
-            value = tvm.ir.Call("tirx.reinterpret", [value], ret_ty=value.ty)
         self.emit(tirx.Bind(variable, value))
         return variable
-
-    def hidden(self, value: Tir) -> Tir:
-        """`value`, by way of a stack slot, which TVM does not see through and LLVM removes."""
-        slot, first = self.stack_array(str(value.ty.dtype), 1), [integer(0)]
-        self.emit(tirx.BufferStore(slot, value, first))
-        return tirx.BufferLoad(slot, first)
 
     @contextmanager
     def nested(self, wrap: Callable[[Tir], Tir]) -> Iterator[None]:
@@ -75,7 +91,7 @@ class FunctionBuilder:
 
     def fail(self) -> None:
         """Return -1. TVM compiles no other status but 0."""
-        self.emit(tirx.Evaluate(tirx.tvm_throw_last_error()))
+        self.evaluate(tirx.tvm_throw_last_error())
 
     def fail_if(self, condition: Tir) -> None:
         with self.if_(condition):
@@ -98,35 +114,43 @@ class FunctionBuilder:
 
     def allocate(self, name: str, *arguments: Tir) -> Tir:
         """The address that one of the context's allocators gives."""
-        address = self.bind(call("int64", name, *arguments))
+        address = self._variable(call("int64", name, *arguments))
         self.fail_if(tirx.EQ(address, integer(0)))
         return address
 
-    def call(self, name: str, *arguments: Tir) -> None:
-        self.emit(tirx.Evaluate(call("int32", name, *arguments)))
+    def evaluate(self, value: Tir) -> None:
+        self.emit(tirx.Evaluate(value))
 
-    def stack_array(self, scalar: str, count: int) -> Tir:
-        array = tirx.decl_buffer((count,), scalar, "local", scope="local", layout=None)
-        self.emit(tirx.AllocBuffer(array))
+    def call(self, name: str, *arguments: Tir) -> None:
+        self.evaluate(call("int32", name, *arguments))
+
+    def call_intrinsic(self, name: str, *arguments: Tir) -> None:
+        self.evaluate(tirx.call_llvm_intrin("void", name, *arguments))
+
+    def stack_array(self, scalar: str, count: int, scope: str = "local") -> Tir:
+        self.emit(tirx.AllocBuffer(array := _array(scalar, count, scope)))
         return array
 
     def array_at(self, address: Tir, scalar: str) -> Tir:
         """Arrays made by different calls are taken not to overlap."""
         pointer = tvm.ir.PointerType(tvm.ir.PrimType(scalar), "global")
-        data = self.bind(tirx.reinterpret(pointer, tirx.Cast("uint64", address)))
+        data = self._variable(tirx.reinterpret(pointer, tirx.Cast("uint64", address)))
         array = tirx.decl_buffer((integer(2**62),), scalar, "array", data=data, layout=None)
         self.emit(tirx.DeclBuffer(array, data=data))
         return array
 
-    def body(self, *first: Tir) -> Tir:
-        return _sequence([*first, *self._bodies[0]])
+    def _body(self) -> Tir:
+        return _sequence([*self._declarations, *self._bodies[0]])
 
     def finish(self) -> Tir:
         self.emit(tirx.Return(integer(0, "int32")))
-        function = tirx.PrimFunc(self.parameters, self.body(), tvm.ir.PrimType("int32"))
-        return function.with_attr(
-            {"global_symbol": self.name, "calling_conv": _C_CALLING_CONVENTION}
-        )
+        function = tirx.PrimFunc(self.parameters, self._body(), tvm.ir.PrimType("int32"))
+        convention = tvm.ir.CallingConv.C_PACKED_FUNC  # TVM's LLVM builder skips the default one.
+        return function.with_attr({"global_symbol": self.name, "calling_conv": int(convention)})
+
+
+def _array(scalar: str, count: int, scope: str) -> Tir:
+    return tirx.decl_buffer((count,), scalar, f"{scope}_array", scope=scope, layout=None)
 
 
 def _sequence(statements: list[Tir]) -> Tir:

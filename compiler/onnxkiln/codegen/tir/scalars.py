@@ -69,32 +69,30 @@ def lower(term: Apply, operands: Sequence[Tir], lanes: int) -> Tir:
     result = tir.typed(register_type(term.dtype), lanes)
     half = tir.typed("float16", lanes)
     match name:
-        case "bitcast" if isinstance(operands[0], tirx.IntImm) and operands[0].value == 0:
-            return tirx.const(0, result)  # TVM would take this for a null pointer.
         case "bitcast":
-            return tirx.reinterpret(result, *operands)
+            return tir.reinterpret(result, *operands)
         case "cast" if source is F16:
-            return tirx.Cast(result, tirx.reinterpret(half, *operands))
+            return tirx.Cast(result, tir.reinterpret(half, *operands))
         case "cast" if term.dtype is F16:
-            return tirx.reinterpret(result, tirx.Cast(half, *operands))
+            return tir.reinterpret(result, tirx.Cast(half, *operands))
         case "cast":
             return tirx.Cast(result, *operands)
         case "add" | "sub" | "mul" if source.is_integer and source.itemsize >= 4:
             # TVM tells LLVM that these never wrap, even unsigned. At twice the width they do not,
             # and LLVM narrows them again.
             signed, wide = (tir.typed(f"int{n * source.itemsize}", lanes) for n in (8, 16))
-            a, b = (tirx.Cast(wide, _as_signed(x, source, signed)) for x in operands)
-            return tirx.reinterpret(result, tirx.Cast(signed, _NODES[name](a, b)))
+            a, b = (tirx.Cast(wide, tir.reinterpret(signed, x)) for x in operands)
+            return tir.reinterpret(result, tirx.Cast(signed, _NODES[name](a, b)))
         case "mul" if source.is_float:
             # TVM lets LLVM fuse any product into a sum, which would skip the product's rounding.
             return tir.intrinsic(result, "llvm.arithmetic.fence", tirx.Mul(*operands))
         case "multiply_add":
             return tir.intrinsic(result, "llvm.fmuladd", *operands)
         case "widen_pair":
-            pairs = tirx.reinterpret(tir.typed("int8", 2 * lanes), *operands)
-            return tirx.reinterpret(result, tirx.Cast(tir.typed("int16", 2 * lanes), pairs))
+            pairs = tir.reinterpret(tir.typed("int8", 2 * lanes), *operands)
+            return tir.reinterpret(result, tirx.Cast(tir.typed("int16", 2 * lanes), pairs))
         case "add_pairs":
-            return tirx.reinterpret(result, tirx.Add(*_split(operands, 16)))
+            return tir.reinterpret(result, tirx.Add(*_split(operands, 16)))
         case "dot_pairs":
             return _dot_pairs(operands, lanes)
     if name in _NODES and not (name == "rem" and source.is_float):
@@ -115,19 +113,13 @@ def call_on_words(name: str, elements: Sequence[DType], words: Sequence[Tir]) ->
     """An LLVM intrinsic that sees these `elements` in the int32 of its result and its operands."""
     lanes = tir.lanes_of(words[0])
     result, *views = (tir.typed(x.name, 4 // x.itemsize * lanes) for x in elements)
-    call = tir.intrinsic(result, name, *map(tirx.reinterpret, views, words))
-    return tirx.reinterpret(tir.typed("int32", lanes), call)
-
-
-def _as_signed(x: Tir, dtype: DType, signed: str) -> Tir:
-    if isinstance(x, tirx.IntImm):  # TVM would take a reinterpreted zero for a null pointer.
-        return tirx.const(np.array(int(x), dtype.storage).view(signed).item(), signed)
-    return tirx.reinterpret(signed, x)
+    call = tir.intrinsic(result, name, *map(tir.reinterpret, views, words))
+    return tir.reinterpret(tir.typed("int32", lanes), call)
 
 
 def _split(words: Sequence[Tir], bits: int) -> list[Tir]:
     return [
-        tirx.reinterpret(tir.typed(f"int{bits}", 32 // bits * tir.lanes_of(x)), x) for x in words
+        tir.reinterpret(tir.typed(f"int{bits}", 32 // bits * tir.lanes_of(x)), x) for x in words
     ]
 
 

@@ -17,7 +17,8 @@ from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...emit.typical_sizes import guess
 from ..emitter import DeviceEmitter
-from ..plan import WARP, GpuPlan, Grid
+from ..limits import WARP
+from ..plan import GpuPlan, Grid
 
 
 def attention(plan: GpuPlan) -> bool:

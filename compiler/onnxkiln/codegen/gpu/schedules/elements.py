@@ -9,7 +9,8 @@ from onnxkiln_passes.ir.expr import Formula
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ..emitter import DeviceEmitter
-from ..plan import THREADS, GpuPlan, Grid
+from ..limits import THREADS
+from ..plan import GpuPlan, Grid
 
 
 def elements(plan: GpuPlan) -> bool:

@@ -14,7 +14,8 @@ from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...emit.typical_sizes import guess
 from ..emitter import DeviceEmitter
-from ..plan import THREADS, WARP, GpuPlan, Grid, Unfit
+from ..limits import THREADS, WARP, Unfit
+from ..plan import GpuPlan, Grid
 from .elements import fill, for_each
 from .rows import TEAM_SIZES, Team
 
@@ -103,7 +104,7 @@ def _sort(plan: GpuPlan, x: Formula, *, count: Size, descending: bool) -> None:
             other, earlier = x[(*index[:-1], *r)], const(r[0], I64) < position
             return (precedes(other, own) | (~precedes(own, other) & earlier)).astype(I32)
 
-        rank = e.name_index(e.lower(e.let(reduce("add", [length], (), is_before))), None)
+        rank = e.read_index(reduce("add", [length], (), is_before))
         place = plan.kernel.output[sizes.ravel(index[:-1], leading) * count + rank]
         e.choose([count - 1 - rank], lambda: e.store(place, position))
 

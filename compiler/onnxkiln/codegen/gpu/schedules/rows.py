@@ -15,7 +15,8 @@ from ...emit.formulas import counters_in, loads_in
 from ...emit.lanes import is_dense
 from ...emit.typical_sizes import guess
 from ..emitter import DeviceEmitter
-from ..plan import THREADS, WARP, GpuPlan, Grid
+from ..limits import THREADS, WARP
+from ..plan import GpuPlan, Grid
 
 TEAM_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 

@@ -9,16 +9,14 @@ from __future__ import annotations
 
 from itertools import product as pairs
 
-from tvm import tirx
-
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.dtypes import F32, U16, U32, DType
 from onnxkiln_passes.ir.expr import Expr, apply, const
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ..emitter import DeviceEmitter
-from ..plan import WARP, GpuPlan, Grid
-from ..scalars import call, small
+from ..limits import WARP
+from ..plan import GpuPlan, Grid
 from .tiles import Product, Tile
 
 _WARPS = (2, 2)  # Down and along a block.
@@ -65,9 +63,7 @@ def tensor_core_grid(plan: GpuPlan, product: Product, active: Size, dtype: DType
                 left = [fragment(0, top + i * _ROWS, (0, 8)) for i in range(down)]
                 right = [fragment(1, side_start + j * _COLUMNS, (0,)) for j in range(along)]
                 for k, (a, b) in enumerate(pairs(left, right)):
-                    into = tirx.address_of(tirx.BufferLoad(e.arrays[sums], [small(4 * k)]))
-                    mma = call("int32", f"mma_{dtype.name}", into, *map(e.lower, a + b))
-                    e.function.emit(tirx.Evaluate(mma))
+                    e.call_updating(f"mma_{dtype.name}", sums[4 * k], a + b)
             e.barrier()
 
         def place(k: Size) -> Shape:

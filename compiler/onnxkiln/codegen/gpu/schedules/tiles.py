@@ -16,7 +16,8 @@ from ...emit.formulas import loads_in
 from ...emit.lanes import is_dense
 from ...schedules.matmul.tile import BLOCK_DEPTH, LONG_DEPTH
 from ..emitter import DeviceEmitter
-from ..plan import THREADS, GpuPlan, Grid
+from ..limits import THREADS
+from ..plan import GpuPlan, Grid
 
 Operand = Callable[[Shape, Size, Size], Expr]  # By batch, row or column, and step.
 
