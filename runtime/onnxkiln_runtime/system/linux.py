@@ -218,7 +218,7 @@ class _Fault(ctypes.Structure):
 
 
 _earlier_action = _Action()
-_handlers: dict[object, object] = {}
+_handlers: dict[object, object] = {}  # Kept alive for as long as a signal may come.
 
 
 def _on_bus_error(
