@@ -28,7 +28,7 @@ from .codegen.program import Program, Progress, generate
 from .codegen.schedules import make_plan
 from .codegen.target import Target, find_target
 from .frontend import Imported, import_model
-from .frontend.files import Model
+from .frontend.reading.files import Model
 from .options import CompileOptions
 from .records.matching import Matches, match
 

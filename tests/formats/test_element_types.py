@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from onnxkiln import OnnxKilnError
-from onnxkiln.frontend.operators.gguf import FORMATS
+from onnxkiln.frontend.operators.quantized.gguf import FORMATS
 
 SMALL_FLOATS = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
 SMALL_FLOATS += ["float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"]

@@ -4,7 +4,7 @@ from formats.engines import make_model, one_node
 from onnx import TensorProto, helper
 from scipy import stats
 
-from onnxkiln.frontend.operators.sampling import threefry
+from onnxkiln.frontend.operators.numeric.sampling import threefry
 from onnxkiln_passes.ir import ops
 from onnxkiln_passes.ir.builder import building
 from onnxkiln_passes.ir.dtypes import U32

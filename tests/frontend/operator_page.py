@@ -6,8 +6,9 @@ from pathlib import Path
 
 from onnx import defs
 
-from onnxkiln.frontend.library import has_body
+from onnxkiln.frontend.operators import register_all
 from onnxkiln.frontend.registry import all_converters
+from onnxkiln.frontend.translation.library import has_body
 
 from .node_cases import CASES, KNOWN_FAILURES
 
@@ -20,6 +21,7 @@ def _listing(names):
 
 
 def page():
+    register_all()
     converted, inlined, lacking = defaultdict(set), defaultdict(set), defaultdict(set)
     for converter in all_converters():
         converted[converter.domain].add(converter.op_type)

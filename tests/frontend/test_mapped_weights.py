@@ -9,8 +9,8 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 import onnxkiln
-from onnxkiln.frontend import mapped
-from onnxkiln.frontend.files import TensorReader, read_model
+from onnxkiln.frontend.reading import mapped_weights
+from onnxkiln.frontend.reading.files import TensorReader, read_model
 
 
 def model_of(arrays):
@@ -46,7 +46,7 @@ def test_weights_at_any_alignment_give_the_right_result(shift, tmp_path):
 
 
 def test_damaged_bytes_are_refused_wherever_protobuf_refuses_them(monkeypatch):
-    monkeypatch.setattr(mapped, "FEWEST_MAPPED_BYTES", 16)
+    monkeypatch.setattr(mapped_weights, "FEWEST_MAPPED_BYTES", 16)
     original, rng = model_of([np.ones(8, np.float32)] * 2).SerializeToString(), random.Random(0)
     refused = 0
     for _ in range(1000):
@@ -57,5 +57,5 @@ def test_damaged_bytes_are_refused_wherever_protobuf_refuses_them(monkeypatch):
         except DecodeError:
             refused += 1
             with pytest.raises(DecodeError):
-                mapped.parse_mapped(memoryview(content))
+                mapped_weights.parse_mapped(memoryview(content))
     assert refused > 300

@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 from onnxkiln import InferenceSession
 from onnxkiln.frontend import import_model
-from onnxkiln.frontend.files import TensorReader
+from onnxkiln.frontend.reading.files import TensorReader
 from onnxkiln.options import CompileOptions
 from onnxkiln_runtime import OnnxKilnError
 from onnxkiln_runtime.errors import InvalidGraph

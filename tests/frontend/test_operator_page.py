@@ -1,7 +1,8 @@
 from onnx import defs
 
-from onnxkiln.frontend.library import NEWEST_OPSET, find_schema, has_body
+from onnxkiln.frontend.operators import register_all
 from onnxkiln.frontend.registry import find_converter
+from onnxkiln.frontend.translation.library import NEWEST_OPSET, find_schema, has_body
 
 from .operator_page import PAGE, page
 
@@ -11,6 +12,7 @@ def test_the_page_is_current():
 
 
 def test_every_standard_operator_has_a_meaning_at_every_opset():
+    register_all()
     names = {schema.name for schema in defs.get_all_schemas() if not schema.domain}
     lacking = {
         name

@@ -68,8 +68,8 @@ def _noted_locations(model: str | os.PathLike[str], note: Path) -> list[str]:
 def _external_locations(path: str | os.PathLike[str]) -> list[str]:
     import onnx
 
-    from onnxkiln.frontend.files import read_model
-    from onnxkiln.frontend.mapped import OWN_FILE
+    from onnxkiln.frontend.reading.files import read_model
+    from onnxkiln.frontend.reading.mapped_weights import OWN_FILE
 
     def locations(message: Any) -> Iterator[str]:
         if isinstance(message, onnx.TensorProto):

@@ -26,15 +26,17 @@ from onnxkiln_runtime.format.manifest import Manifest, Port
 
 from ..options import CompileOptions
 from ..ranks import require_ranks
-from . import containers, flow, ports
-from .blame import UnsupportedNode
-from .containers import Form
-from .files import Model, TensorReader, read_model
-from .flow import Arm, Items
-from .library import Library
-from .source import Decoder, SourceGraph, opsets_of
-from .tensors import Strings
-from .translator import Scope, Translator
+from . import ports
+from .control import flow
+from .control.blame import UnsupportedNode
+from .control.flow import Arm, Items
+from .reading.files import Model, TensorReader, read_model
+from .reading.graphs import Decoder, SourceGraph, opsets_of
+from .reading.tensors import Strings
+from .translation.library import Library
+from .translation.translator import Scope, Translator
+from .values import containers
+from .values.containers import Form
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from onnxkiln_runtime.errors import InvalidArgument, Unsupported
 from onnxkiln_runtime.format.manifest import Port
 
 from ..options import CompileOptions
-from .containers import Form
-from .tensors import dtype_of
+from .reading.tensors import dtype_of
+from .values.containers import Form
 
 _UNNAMED = ("", "?")
 

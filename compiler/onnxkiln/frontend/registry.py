@@ -7,11 +7,9 @@ A keyword called `node` receives the `Site`. Several results are returned as a t
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from inspect import Parameter, signature
 from typing import Any, TypeAlias, TypeVar
 
@@ -22,8 +20,7 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Shape
 from onnxkiln_passes.ir.term import free_symbols
 
-from . import operators
-from .tensors import Strings
+from .reading.tensors import Strings
 
 # An input with this annotation arrives as its integers, flattened. Each is a number where it is
 # known, and otherwise a symbolic size.
@@ -128,18 +125,11 @@ def converts(*op_types: str, since: int = 1, domain: str = "") -> Callable[[_F],
     return register
 
 
-@cache
-def _table() -> Mapping[tuple[str, str], list[Converter]]:
-    for module in pkgutil.walk_packages(operators.__path__, f"{operators.__name__}."):
-        importlib.import_module(module.name)
-    return _TABLE
-
-
 def find_converter(domain: str, op_type: str, opset: int) -> Converter | None:
-    versions = _table().get((domain, op_type), ())
+    versions = _TABLE.get((domain, op_type), ())
     return next((c for c in reversed(versions) if c.since <= opset), None)
 
 
 def all_converters() -> Iterator[Converter]:
-    for _, versions in sorted(_table().items()):
+    for _, versions in sorted(_TABLE.items()):
         yield from versions

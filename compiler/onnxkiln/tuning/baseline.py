@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln.driver import Generator
-from onnxkiln.frontend.files import Model
+from onnxkiln.frontend.reading.files import Model
 from onnxkiln.options import CompileOptions
 from onnxkiln.records.file import Hardware, device_name
 from onnxkiln.records.matching import kernel_nodes

@@ -15,7 +15,7 @@ from typing import Any
 from onnxkiln.cache.store import prune
 from onnxkiln.codegen.program import Progress
 from onnxkiln.driver import compiling
-from onnxkiln.frontend.files import Model
+from onnxkiln.frontend.reading.files import Model
 from onnxkiln.options import CompileOptions
 from onnxkiln.records.file import Hardware, Setting, append_records, read_records
 from onnxkiln_runtime.errors import InvalidArgument, Unsupported

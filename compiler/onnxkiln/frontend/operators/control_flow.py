@@ -11,13 +11,13 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.primitives import put
 from onnxkiln_passes.ir.sizes import Size
 
-from .. import flow, loops
-from ..containers import Item, flat
-from ..indices import element, flip, single
-from ..loops import Step
+from ..control import flow, loops
+from ..control.loops import Step
+from ..control.subgraph import Subgraph
 from ..registry import Static, converts
-from ..translator import Subgraph
-from ..unranked import Tensor, Unranked
+from ..values.containers import Item, flat
+from ..values.unranked import Tensor, Unranked
+from .indices import element, flip, single
 
 _ENDLESS = 2**62
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from onnxkiln_passes.ir import control, ops, sizes
 from onnxkiln_passes.ir.graph import Value
 
-from ..indices import along
 from ..registry import converts
-from .arithmetic import softplus
-from .slicing import slice_, trilu
-from .warping import grid_sample
+from .images.warping import grid_sample
+from .indices import along
+from .tensors.arithmetic import softplus
+from .tensors.slicing import slice_, trilu
 
 converts("DynamicSlice")(slice_)
 converts("GridSample", domain="com.microsoft")(grid_sample)

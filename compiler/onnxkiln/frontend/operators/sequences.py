@@ -18,19 +18,28 @@ from onnxkiln_passes.ir.sizes import Shape, Size
 from onnxkiln_passes.patterns import number
 from onnxkiln_passes.simplify.canonical.arithmetic import unrepeated
 
-from .. import flow, loops
-from ..containers import Form, Item, Maybe, as_maybe, flat
-from ..indices import checked_position, checked_size, element, ramp, single
-from ..packed import Listed, Packed, Tensors, compacted, erased, inserted, item_at, rank_at
+from ..control import flow, loops
+from ..control.subgraph import Subgraph
 from ..ports import declared_form
+from ..reading.tensors import dtype_of
 from ..registry import Static, converts
-from ..tensors import dtype_of
-from ..translator import Subgraph
-from ..unranked import Outline, Tensor, filled_in, read_size
+from ..values.containers import Form, Item, Maybe, as_maybe, flat
+from ..values.sequences import (
+    Listed,
+    Packed,
+    Tensors,
+    compacted,
+    erased,
+    inserted,
+    item_at,
+    rank_at,
+)
+from ..values.unranked import Outline, Tensor, filled_in, read_size
 from .control_flow import tensors
-from .reductions import sum_over
-from .shapes import concat
-from .slicing import split_into
+from .indices import checked_position, checked_size, element, ramp, single
+from .tensors.reductions import sum_over
+from .tensors.shapes import concat
+from .tensors.slicing import split_into
 
 # A split into more parts than this is packed, so that the program stays small.
 _MOST_LISTED = 256

@@ -6,10 +6,10 @@ from typing import Any
 
 import onnx
 
-from onnxkiln.frontend.files import TensorReader, read_model
-from onnxkiln.frontend.library import Library
-from onnxkiln.frontend.source import Decoder, opsets_of
-from onnxkiln.frontend.tensors import Strings
+from onnxkiln.frontend.reading.files import TensorReader, read_model
+from onnxkiln.frontend.reading.graphs import Decoder, opsets_of
+from onnxkiln.frontend.reading.tensors import Strings
+from onnxkiln.frontend.translation.library import Library
 
 
 def describe_model(path: Path) -> dict[str, Any]:

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxkiln.frontend.files import TensorReader, read_model
 from onnxkiln.frontend.ports import declare_shape
-from onnxkiln.frontend.source import Decoder, SourceNode, opsets_of
-from onnxkiln.frontend.tensors import Strings
+from onnxkiln.frontend.reading.files import TensorReader, read_model
+from onnxkiln.frontend.reading.graphs import Decoder, SourceNode, opsets_of
+from onnxkiln.frontend.reading.tensors import Strings
 from onnxkiln.options import CompileOptions
 
 MOST_INLINE_BYTES = 1 << 30  # Protobuf stops at 2 GiB.

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln.frontend.source import SourceNode
+from onnxkiln.frontend.reading.graphs import SourceNode
 from onnxkiln.tools.verify.parts import Whole
 from onnxkiln.tools.verify.reference import Reference
 from onnxkiln_runtime import OnnxKilnError

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxkiln.frontend.source import SourceNode
+from onnxkiln.frontend.reading.graphs import SourceNode
 from onnxkiln.tools.verify.search import Search
 from onnxkiln_runtime import OnnxKilnError
 

@@ -14,11 +14,11 @@ from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Size
 
-from ...attending import Scores, after, join_heads, per_batch, positions, split_heads
-from ...indices import ramp, single
 from ...registry import Site, Static, converts
-from ..quantized_products import scaled_matmul
-from ..slicing import split_into
+from ..indices import ramp, single
+from ..layers.multi_head import Scores, after, join_heads, per_batch, positions, split_heads
+from ..quantized.products import scaled_matmul
+from ..tensors.slicing import split_into
 from . import DOMAIN, plus
 
 

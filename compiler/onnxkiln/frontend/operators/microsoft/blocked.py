@@ -13,10 +13,10 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.quantization import dequantize_nibbles
 from onnxkiln_passes.ir.sizes import Shape, Size
 
-from ...narrow_types import decode
+from ...reading.narrow_types import decode
 from ...registry import converts
-from ..packing import bit_fields
-from ..quantization import repeat_blocks
+from ..quantized.packing import bit_fields
+from ..quantized.quantization import repeat_blocks
 from . import DOMAIN, plus
 
 _FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)

@@ -12,10 +12,10 @@ from onnxkiln_passes.ir.quantization import float_level
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.errors import Unsupported
 
-from ...attending import positions, split_heads
-from ...indices import element
-from ..packing import bit_fields
-from ..slicing import split_into
+from ..indices import element
+from ..layers.multi_head import positions, split_heads
+from ..quantized.packing import bit_fields
+from ..tensors.slicing import split_into
 
 
 @dataclass(frozen=True)

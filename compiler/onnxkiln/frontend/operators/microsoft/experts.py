@@ -14,11 +14,11 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.errors import Unsupported
 
-from ...indices import element, flip
 from ...registry import converts
-from ..linear_algebra import grouped_product
-from ..packing import bit_fields
-from ..slicing import split_into
+from ..indices import element, flip
+from ..numeric.linear_algebra import grouped_product
+from ..quantized.packing import bit_fields
+from ..tensors.slicing import split_into
 from . import DOMAIN
 from .blocked import dequantized, precomputed
 

@@ -11,10 +11,10 @@ from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_runtime.errors import Unsupported
 
-from ...delegation import standard
 from ...registry import Site, converts
-from ..normalization import inverse_rms
-from ..windows import channels_first, channels_last
+from ..delegation import standard
+from ..layers.convolution import channels_first, channels_last
+from ..layers.normalization import inverse_rms
 from . import DOMAIN, plus
 
 

@@ -12,10 +12,10 @@ from onnxkiln_passes.ir.primitives import put
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.errors import Unsupported
 
-from ... import flow
-from ...attending import Scores, join_heads, per_batch, positions, rotate
-from ...indices import ramp
+from ...control import flow
 from ...registry import Site, Static, converts
+from ..indices import ramp
+from ..layers.multi_head import Scores, join_heads, per_batch, positions, rotate
 from . import DOMAIN
 from .caches import Span, Storage, angles_at, grouped_heads
 

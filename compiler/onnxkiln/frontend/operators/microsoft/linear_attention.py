@@ -13,10 +13,10 @@ from onnxkiln_passes.ir.primitives import put
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.errors import Unsupported
 
-from ...indices import element
 from ...registry import Site, converts
-from ..arithmetic import softplus
-from ..slicing import split_into
+from ..indices import element
+from ..tensors.arithmetic import softplus
+from ..tensors.slicing import split_into
 from . import DOMAIN, plus
 
 _UPDATE_RULES = ("linear", "gated", "delta", "gated_delta")

@@ -10,15 +10,15 @@ from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.quantization import dequantize
 
-from ...delegation import standard, standard_results
 from ...registry import Site, converts
-from ..quantization import (
+from ..delegation import standard, standard_results
+from ..quantized.products import matmul_integer, product_scale, requantize, scaled_matmul
+from ..quantized.quantization import (
     dequantize_linear,
     dynamic_quantize_linear,
     quantize_linear,
     zero_point,
 )
-from ..quantized_products import matmul_integer, product_scale, requantize, scaled_matmul
 from . import DOMAIN, plus
 from .fused import embed_layer_normalization
 

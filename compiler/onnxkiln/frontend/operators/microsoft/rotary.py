@@ -11,9 +11,9 @@ from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_runtime.errors import Unsupported
 
-from ...indices import ramp
 from ...registry import converts
-from ..attention import rotary_embedding
+from ..indices import ramp
+from ..layers.attention import rotary_embedding
 from . import DOMAIN
 
 

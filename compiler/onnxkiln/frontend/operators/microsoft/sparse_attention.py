@@ -7,9 +7,9 @@ from onnxkiln_passes.ir.dtypes import BOOL, I32
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 
-from ...attending import Scores, join_heads, per_batch, positions, rotate
-from ...indices import ramp, single
 from ...registry import Static, converts
+from ..indices import ramp, single
+from ..layers.multi_head import Scores, join_heads, per_batch, positions, rotate
 from . import DOMAIN
 from .blocked import precomputed
 from .caches import Span, angles_at, grouped_heads

@@ -12,9 +12,9 @@ from onnxkiln_passes.ir.dtypes import BOOL, F32, F64, I64, STRING, Array
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
 
-from ...containers import Map, ZipMap, flat
 from ...registry import Site, converts
-from ..cast import cast
+from ...values.containers import Map, ZipMap, flat
+from ..tensors.cast import cast
 from . import DOMAIN, as_rows
 from .lookup import data_of, find, table_of
 

@@ -12,8 +12,8 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.errors import Unsupported
 
-from ....indices import element
-from ....translator import Subgraph
+from ....control.subgraph import Subgraph
+from ...indices import element
 
 
 class Decoded(NamedTuple):

@@ -14,10 +14,10 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.errors import Unsupported
 
-from ....indices import ramp, single
+from ....control.subgraph import Subgraph
 from ....registry import Site, Static, converts
-from ....translator import Subgraph
-from ...reductions import arg_extreme
+from ...indices import ramp, single
+from ...tensors.reductions import arg_extreme
 from .. import DOMAIN
 from .decoders import Decoder, DecoderOnly, EncoderDecoder, repeated
 from .scoring import Scoring, Timestamps

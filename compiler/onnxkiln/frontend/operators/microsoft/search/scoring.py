@@ -11,7 +11,7 @@ from onnxkiln_passes.ir.dtypes import BOOL, I32
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Size
 
-from ....indices import ramp
+from ...indices import ramp
 
 _BANNED = float(np.finfo(np.float32).min)
 _LATEST_FIRST_TIMESTAMP = 50

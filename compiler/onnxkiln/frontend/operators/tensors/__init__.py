@@ -1,0 +1,1 @@
+"""Operators that make, move, combine and order elements."""

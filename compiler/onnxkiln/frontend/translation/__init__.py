@@ -1,0 +1,1 @@
+"""Walks a graph, finds what each node means, and calls that."""
