@@ -167,10 +167,10 @@ def test_a_switch_that_only_a_fused_producer_brings_is_ignored(tmp_path):
 
 
 @pytest.mark.long
-def test_kernels_with_one_problem_are_tuned_together(tmp_path):
+def test_kernels_with_one_problem_of_fixed_size_are_tuned_together(tmp_path):
     rng = np.random.default_rng(0)
     model = parsed(
-        """(float[n, 96] x) => (y) {
+        """(float[50, 96] x) => (y) {
             [first] a = MatMul(x, v) b = Relu(a) [second] c = MatMul(b, w) y = Add(c, x)
         }""",
         **{name: rng.standard_normal((96, 96), np.float32) for name in "vw"},

@@ -43,7 +43,8 @@ def tap(function: Function, tasks: Mapping[Node, int]) -> None:
     def tapped(node: Node) -> list[Node]:
         if node not in tasks:
             return [node]
-        numbers = np.array([s.size for s in Kernel(node).outer_symbols], object)
+        symbols = [symbol.size for symbol in Kernel(node).outer_symbols]
+        numbers = np.array(symbols, object if symbols else np.int64)
         operands = [Value(Type(I64, numbers.shape), data=numbers), *_variables(node)]
         attrs = {"name": CAPTURE, "config": json.dumps({"task": tasks[node]})}
         return [Node(control.HOST, operands, attrs, []), node]
