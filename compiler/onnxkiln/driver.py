@@ -11,22 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln_passes.ir.errors import IRError
-from onnxkiln_passes.ir.graph import Function, Node
+from onnxkiln_passes.ir.graph import Function
 from onnxkiln_passes.manager import run_passes
-from onnxkiln_passes.planning.branches import plan_branches
-from onnxkiln_passes.planning.memory import plan_memory
 from onnxkiln_runtime.errors import Fail, InvalidArgument, InvalidGraph
 from onnxkiln_runtime.format.artifact import write_artifact
 from onnxkiln_runtime.format.manifest import Manifest, Port
 
 from . import compile_lock
 from .cache.store import prune_now_and_then
+from .codegen.backends import backend_for
 from .codegen.host.steps import Variants
-from .codegen.kernel import Kernel
-from .codegen.plan import Plan
-from .codegen.program import Program, Progress, generate
-from .codegen.schedules import make_plan
-from .codegen.target import Target, find_target
+from .codegen.program import Program, Progress
+from .codegen.target import Target
 from .frontend import Imported, import_model
 from .frontend.reading.files import Model
 from .options import CompileOptions
@@ -66,9 +62,7 @@ def compile(
         variants: Variants = {}
         matches = None
         if chosen.records is not None:
-            variants, matches = match(
-                chosen.records, imported.function, chosen, generator.architecture, generator.plan
-            )
+            variants, matches = match(chosen.records, imported.function, chosen, generator.backend)
         program = generator.write(imported, variants, path, report)
     prune_now_and_then()
     return Summary(
@@ -78,8 +72,8 @@ def compile(
         nodes=imported.nodes,
         kernels=program.kernels,
         cached=program.cached,
-        cpu=generator.target.cpu,
-        features=generator.target.features,
+        cpu=generator.backend.target.cpu,
+        features=generator.backend.target.features,
         pass_seconds=pass_seconds,
         records=matches,
     )
@@ -89,39 +83,37 @@ class Generator:
     """The steps of a compile, for the target that some options name."""
 
     def __init__(self, options: CompileOptions) -> None:
-        self.options, self.target, self.gpu = options, find_target(options.cpu), None
-        self.architecture = self.target.cpu
-        if options.target != "cpu":
-            from .codegen.gpu.program import GpuGenerator
+        self.options, self.backend = options, backend_for(options)
 
-            self.gpu = GpuGenerator(options)
-            self.architecture = f"sm_{self.gpu.architecture}" if self.gpu.architecture else "any"
-
-    def lower(self, model: Model, progress: Progress) -> tuple[Imported, dict[str, float]]:
-        return lower(model, self.options, None, progress)
-
-    def plan(self, node: Node, knobs: Mapping[str, object]) -> Plan | None:
-        """None for a kernel that the GPU leaves to the CPU."""
-        if self.gpu:
-            return self.gpu.plan(node, self.target, knobs)
-        return make_plan(Kernel(node), self.target, knobs)
+    def lower(
+        self, model: Model, progress: Progress = lambda *_: None, observe: Observer | None = None
+    ) -> tuple[Imported, dict[str, float]]:
+        """Import and optimise. `observe` sees the program after the front end and each pass."""
+        progress("Reading", 0, 1)
+        imported = import_model(model, self.options)
+        if observe:
+            observe("frontend", imported.function)
+        progress("Optimising", 0, 1)
+        dump = None if self.options.dump_ir is None else Path(self.options.dump_ir)
+        try:
+            return imported, run_passes(
+                imported.function,
+                level=self.options.opt_level,
+                passes=self.backend.passes(),
+                dump=dump,
+                after=observe,
+            )
+        except IRError as error:
+            raise InvalidGraph(str(error)) from error
+        except OSError as error:
+            raise Fail(f"Cannot write the IR to {dump}: {error.strerror}") from error
 
     def write(
         self, imported: Imported, variants: Variants, path: Path, progress: Progress
     ) -> Program:
-        function, target = imported.function, self.target
-        if self.gpu:
-            single = {text: variant.knobs for text, (variant,) in variants.items()}
-            program = self.gpu.generate(
-                function, target, lambda k: single.get(k.text, {}), progress
-            )
-        else:
-            memory = plan_memory(function, reuse=self.options.mem_pattern)
-            if self.options.parallel:
-                plan_branches(function, memory)
-            program = generate(function, memory, target, variants, progress)
+        program = self.backend.generate(imported.function, variants, progress)
         progress("Writing", 0, 1)
-        manifest = _manifest(imported, program, target, self.options)
+        manifest = _manifest(imported, program, self.backend.target, self.options)
         write_artifact(path, manifest, program.code, program.weights.chunks())
         return program
 
@@ -133,33 +125,6 @@ def compiling() -> Iterator[None]:
             yield
         except OSError as error:
             raise Fail(f"Cannot write the compiler's temporary files: {error}") from error
-
-
-def lower(
-    model: Model,
-    options: CompileOptions,
-    observe: Observer | None = None,
-    progress: Progress = lambda *_: None,
-) -> tuple[Imported, dict[str, float]]:
-    """Import and optimise. `observe` sees the program after the front end and after each pass."""
-    progress("Reading", 0, 1)
-    imported = import_model(model, options)
-    if observe:
-        observe("frontend", imported.function)
-    progress("Optimising", 0, 1)
-    dump = None if options.dump_ir is None else Path(options.dump_ir)
-    try:
-        return imported, run_passes(
-            imported.function,
-            level=options.opt_level,
-            cpu=options.target == "cpu",
-            dump=dump,
-            after=observe,
-        )
-    except IRError as error:
-        raise InvalidGraph(str(error)) from error
-    except OSError as error:
-        raise Fail(f"Cannot write the IR to {dump}: {error.strerror}") from error
 
 
 def _check_destination(model: Model, path: Path) -> None:

@@ -84,7 +84,6 @@ class Pass(NamedTuple):
     name: str
     run: Callable[[Function], object]
     levels: range
-    cpu_only: bool = False
 
 
 LEVELS = range(4)
@@ -102,8 +101,8 @@ PASSES = (
     Pass("hoist_invariants", hoist_invariants, LEVELS[2:]),
     Pass("share_weights", share_weights, LEVELS[1:]),
     Pass("fuse", fuse, LEVELS[1:]),
-    Pass("chain_depthwise", chain_depthwise, LEVELS[3:], cpu_only=True),
-    Pass("chain_gates", chain_gates, LEVELS[3:], cpu_only=True),
+    Pass("chain_depthwise", chain_depthwise, LEVELS[3:]),
+    Pass("chain_gates", chain_gates, LEVELS[3:]),
     Pass("sink_updates", sink_updates, LEVELS),
     Pass("share_kernels", share_kernels, LEVELS),
 )
@@ -113,11 +112,11 @@ def run_passes(
     function: Function,
     *,
     level: int,
-    cpu: bool = True,
+    passes: Iterable[Pass] | None = None,
     dump: Path | None = None,
     after: Callable[[str, Function], None] | None = None,
 ) -> dict[str, float]:
-    """Optimise in place. Returns the seconds that each pass took.
+    """Optimise in place, with `PASSES` or a back end's choice. Returns each pass's seconds.
 
     `dump` is a folder for the IR before the first pass and after each. With it, or with
     ONNXKILN_VERIFY_IR=1, each pass's result is verified. `after` is called after each pass.
@@ -137,7 +136,7 @@ def run_passes(
 
     inspect(0, "frontend")
     seconds = {}
-    chosen = [step for step in PASSES if level in step.levels and (cpu or not step.cpu_only)]
+    chosen = [step for step in (PASSES if passes is None else passes) if level in step.levels]
     for position, step in enumerate(chosen, 1):
         start = time.perf_counter()
         step.run(function)

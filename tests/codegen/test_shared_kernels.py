@@ -5,7 +5,7 @@ import pytest
 
 import onnxkiln
 from onnxkiln.codegen.kernel import Kernel
-from onnxkiln.driver import Generator, lower
+from onnxkiln.driver import Generator
 from onnxkiln.options import CompileOptions
 from onnxkiln.records.matching import kernel_nodes
 from onnxkiln_passes.fusion import share
@@ -48,7 +48,7 @@ def unrolled(kind, steps, batch="3", time="time"):
 
 
 def kernel_texts(model, level=3):
-    imported, _ = lower(model, CompileOptions(opt_level=level))
+    imported, _ = Generator(CompileOptions(opt_level=level)).lower(model)
     return {Kernel(node).text for node in kernel_nodes(imported.function.body)}
 
 
@@ -81,9 +81,9 @@ def test_a_few_steps_keep_their_constants():
 @pytest.mark.parametrize("kind", STEPS)
 def test_sharing_changes_no_schedule(kind, monkeypatch):
     def schedules():
-        imported, _ = lower(unrolled(kind, 12)[0], options := CompileOptions())
+        imported, _ = (generator := Generator(CompileOptions())).lower(unrolled(kind, 12)[0])
         nodes = kernel_nodes(imported.function.body)
-        return [Generator(options).plan(node, {}).schedule for node in nodes]
+        return [generator.backend.plan(node, {}).schedule for node in nodes]
 
     shared = schedules()
     monkeypatch.setattr(share, "_FEWEST_VARIANTS", 100)

@@ -9,6 +9,7 @@ import pytest
 from command_line import DIGITS, IMAGES, attempt, document, refuse, succeed
 
 from onnxkiln import driver
+from onnxkiln.codegen.backends import cpu
 from onnxkiln.options import CompileOptions
 from onnxkiln.tools.verify import parts, reference
 from onnxkiln_passes import manager
@@ -105,9 +106,9 @@ def test_a_bug_in_the_front_end_is_blamed_on_it(model, monkeypatch):
 
 @pytest.mark.long
 def test_a_bug_after_the_passes_is_blamed_on_code_generation(model, monkeypatch):
-    plan_memory = driver.plan_memory
+    plan_memory = cpu.plan_memory
     spoiled = lambda function, **options: (spoil(function), plan_memory(function, **options))[1]
-    monkeypatch.setattr(driver, "plan_memory", spoiled)
+    monkeypatch.setattr(cpu, "plan_memory", spoiled)
     assert divergence(model)["stage"] == "code generation"
 
 

@@ -20,9 +20,12 @@ from onnxkiln_runtime.system import cpu
 def kernel():
     """The model's kernel, two of its settings, and a maker of choices for it."""
     generator = Generator(CompileOptions())
-    (node,) = kernel_nodes(generator.lower(dense.MODEL, lambda *_: None)[0].function.body)
-    space, rng = Space(generator.plan(node, {}), partial(generator.plan, node)), random.Random(0)
-    hardware = Hardware("cpu", generator.architecture, cpu.model_name(), 2)
+    (node,) = kernel_nodes(generator.lower(dense.MODEL)[0].function.body)
+    space, rng = (
+        Space(generator.backend.plan(node, {}), partial(generator.backend.plan, node)),
+        random.Random(0),
+    )
+    hardware = Hardware("cpu", generator.backend.architecture, cpu.model_name(), 2)
     return SimpleNamespace(
         settings=[space.anywhere(rng).knobs for _ in range(2)],
         hardware=hardware,

@@ -36,7 +36,7 @@ SURROUNDINGS = [
 def lowered(model, **options):
     generator = Generator(CompileOptions(**options))
     with compiling():
-        imported, _ = generator.lower(model, lambda *_: None)
+        imported, _ = generator.lower(model)
     return generator, list(kernel_nodes(imported.function.body))
 
 
@@ -53,8 +53,11 @@ def parsed(graph, **weights):
 def random_choices(layer, count):
     """At sizes from one image or row upwards, with knobs from the kernel that ends in a Relu."""
     generator, (node, *_) = lowered(layers.make_model(layer))
-    space, rng = Space(generator.plan(node, {}), partial(generator.plan, node)), random.Random(0)
-    hardware = Hardware("cpu", generator.architecture, cpu.model_name(), 2)
+    space, rng = (
+        Space(generator.backend.plan(node, {}), partial(generator.backend.plan, node)),
+        random.Random(0),
+    )
+    hardware = Hardware("cpu", generator.backend.architecture, cpu.model_name(), 2)
     unit = layers.problem_size(layer, 1)
     return [
         Choice(NAMES[layer], hardware, unit * 4**k, space.anywhere(rng).knobs) for k in range(count)
@@ -157,9 +160,9 @@ def test_any_choice_is_right_on_any_kernel_of_its_problem(tmp_path, layer, aroun
 
 def test_a_switch_that_only_a_fused_producer_brings_is_ignored(tmp_path):
     generator, (node, *_) = lowered(layers.make_model("matmul", **SURROUNDINGS[2]))
-    assert "gather_rows" in generator.plan(node, {}).knobs
+    assert "gather_rows" in generator.backend.plan(node, {}).knobs
     generator, (node, *_) = lowered(model := layers.make_model("matmul"))
-    assert "gather_rows" not in generator.plan(node, {}).knobs
+    assert "gather_rows" not in generator.backend.plan(node, {}).knobs
     (choice,) = random_choices("matmul", 1)
     choice.knobs["gather_rows"] = False
     append_records(records := tmp_path / "r", [choice])

@@ -29,7 +29,7 @@ HARDWARE = Hardware("cpu", "any", "Some CPU", 1)
 def blank_plan(text, chosen):
     result = SimpleNamespace(shape=(4, 4))
     kernel = SimpleNamespace(text=text, symbols=[], anchors=[], inputs={}, result=result)
-    return Plan(kernel, find_target(None), chosen)
+    return Plan(kernel, find_target(None), chosen=chosen)
 
 
 def make_space(text="kernel"):

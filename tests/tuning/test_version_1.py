@@ -26,8 +26,8 @@ def applied(records, model):
     """The settings of the model's first kernel by rising size, and the stale and unused choices."""
     generator = Generator(options := CompileOptions(cpu=CPU))
     with compiling():
-        function = generator.lower(model, lambda *_: None)[0].function
-        variants, counts = match(records, function, options, CPU, generator.plan)
+        function = generator.lower(model)[0].function
+        variants, counts = match(records, function, options, generator.backend)
     settings = [variant.knobs for variant in next(iter(variants.values()), ())]
     return settings, counts.stale, counts.unused
 

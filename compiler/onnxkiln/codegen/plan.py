@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -71,26 +72,74 @@ def _ancestors(value: Value) -> dict[Node, None]:
 
 
 @dataclass
-class Plan:
+class KernelPlan(ABC):
+    """What the plans of all back ends have."""
+
     kernel: Kernel
-    target: Target
+    _: KW_ONLY
     chosen: Mapping[str, object] = field(default_factory=dict)  # Knobs that tuning has set.
     schedule: str = ""
     knobs: dict[str, tuple[object, Sequence[object]]] = field(default_factory=dict)
-    stages: list[Stage] = field(default_factory=list)
-    temporaries: list[Buffer] = field(default_factory=list)
     packed: dict[Buffer, Packed] = field(default_factory=dict)
-    # Buffers that are another's memory, seen with another type by a later stage.
-    aliases: dict[Buffer, Buffer] = field(default_factory=dict)
-    # Operands of anchors that no stage reads, because it reads them packed.
-    replaced: set[tuple[Node, int]] = field(default_factory=set)
-    ties: list[TiedBuffers] = field(default_factory=list)
+
+    @abstractmethod
+    def amounts(self) -> dict[str, Size]:
+        """Its work and memory, by name, from which the tuner predicts its speed."""
+
+    def machine(self) -> dict[str, int]:
+        """The same, for what it knows of the hardware."""
+        return {}
 
     def knob(self, name: str, default: _T, choices: Sequence[_T]) -> _T:
         """A choice that changes only speed: the default, unless tuning found a better one."""
         value = next((choice for choice in choices if choice == self.chosen.get(name)), default)
         self.knobs[name] = value, choices
         return value
+
+    def pack(
+        self,
+        source: Value,
+        dtype: DType,
+        shape: Sequence[Size] | None,
+        arrange: Callable[..., Array],
+        *options: Hashable,
+    ) -> Buffer:
+        """With no `shape`, it is one axis, as long as `arrange` makes it."""
+        buffer = Buffer(f"packed{len(self.packed)}", dtype, tuple(shape or [0]))
+        self.packed[buffer] = Packed(source, arrange, options, ragged=shape is None)
+        return buffer
+
+
+@dataclass
+class Plan(KernelPlan):
+    """For the CPU."""
+
+    target: Target
+    stages: list[Stage] = field(default_factory=list)
+    temporaries: list[Buffer] = field(default_factory=list)
+    # Buffers that are another's memory, seen with another type by a later stage.
+    aliases: dict[Buffer, Buffer] = field(default_factory=dict)
+    # Operands of anchors that no stage reads, because it reads them packed.
+    replaced: set[tuple[Node, int]] = field(default_factory=set)
+    ties: list[TiedBuffers] = field(default_factory=list)
+
+    def amounts(self) -> dict[str, Size]:
+        stages = self.stages
+        return {
+            "stages": len(stages),
+            "flops": sum(stage.flops for stage in stages),
+            "cycles": sum(stage.cycles for stage in stages),
+            "tasks": stages[-1].tasks if stages else 0,
+            "scratch bytes": sum(byte_size(b) for stage in stages for b in stage.scratch),
+            "temporary bytes": sum(map(byte_size, self.temporaries)),
+        }
+
+    def machine(self) -> dict[str, int]:
+        return {
+            "vector bytes": self.target.vector_bytes,
+            "registers": self.target.registers,
+            "cache bytes": self.target.cache_bytes,
+        }
 
     @contextmanager
     def only_if(self, condition: Size) -> Iterator[None]:
@@ -120,19 +169,6 @@ class Plan:
         other = Buffer(f"alias{len(self.aliases)}", dtype, shape)
         self.aliases[other] = buffer
         return other
-
-    def pack(
-        self,
-        source: Value,
-        dtype: DType,
-        shape: Sequence[Size] | None,
-        arrange: Callable[..., Array],
-        *options: Hashable,
-    ) -> Buffer:
-        """With no `shape`, it is one axis, as long as `arrange` makes it."""
-        buffer = Buffer(f"packed{len(self.packed)}", dtype, tuple(shape or [0]))
-        self.packed[buffer] = Packed(source, arrange, options, ragged=shape is None)
-        return buffer
 
     def inputs(self) -> list[Value]:
         """The kernel's parameters that are read as they are."""

@@ -10,16 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnxkiln_passes.ir.graph import Function, Node
-from onnxkiln_passes.planning.memory import MemoryPlan
+from onnxkiln_passes.ir.graph import Node
 from onnxkiln_runtime.format.manifest import Step
 
 from .host import launcher
 from .host.generator import Host
-from .host.steps import Steps, Variants
 from .native.link import link
 from .objects import ObjectFiles
-from .target import Target
 from .weights import Weights
 
 Progress = Callable[[str, int, int], None]
@@ -35,12 +32,6 @@ class Program:
     kernels: int
     cached: int
     device: dict[str, Any] = field(default_factory=dict)  # As the manifest's.
-
-
-def generate(
-    function: Function, memory: MemoryPlan, target: Target, variants: Variants, progress: Progress
-) -> Program:
-    return build(Host(function, memory, Steps(target, memory, variants)), progress)
 
 
 def build(host: Host, progress: Progress) -> Program:

@@ -13,7 +13,7 @@ from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.op import buffers, compose, literal
 
 from .host.launcher import ALIGNMENT
-from .plan import Plan, byte_size
+from .plan import KernelPlan, byte_size
 
 
 class Weights:
@@ -37,7 +37,7 @@ class Weights:
         assert value.data is not None
         return self.array(value, value.data)
 
-    def packed(self, plan: Plan, buffer: Buffer, arguments: Mapping[Value, Value]) -> int:
+    def packed(self, plan: KernelPlan, buffer: Buffer, arguments: Mapping[Value, Value]) -> int:
         """`arguments` gives the model's value for each parameter of the plan's kernel."""
         packed = plan.packed[buffer]
         block, leaves, text = packed.recipe

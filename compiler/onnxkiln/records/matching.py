@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
+from onnxkiln.codegen.backends import Backend
 from onnxkiln.codegen.emit.typical_sizes import guess
 from onnxkiln.codegen.host.steps import Variant, Variants
 from onnxkiln.codegen.kernel import Kernel
-from onnxkiln.codegen.plan import Plan
+from onnxkiln.codegen.plan import KernelPlan
 from onnxkiln.options import CompileOptions
 from onnxkiln_passes.ir.graph import Block, Function, Node
 from onnxkiln_passes.ir.kinds import is_kernel
@@ -24,7 +25,6 @@ from . import version_1
 from .file import Choice, Hardware, Setting, device_name, read_records
 from .problem import problem_of
 
-Planner = Callable[[Node, Setting], Plan | None]  # None for a kernel that the target leaves out.
 BySize = Mapping[int, Setting]
 Settings = Mapping[str, BySize]  # By problem. The latest size comes last.
 
@@ -50,7 +50,7 @@ def kernel_nodes(block: Block) -> Iterator[Node]:
                 yield from kernel_nodes(region)
 
 
-def offers(plan: Plan | None, knobs: Setting) -> bool:
+def offers(plan: KernelPlan | None, knobs: Setting) -> bool:
     """Whether a plan that was made with `knobs` took them all.
 
     Fusion brings steps that can be switched on or off, so a kernel may lack a switch.
@@ -71,21 +71,19 @@ def variants(by_size: BySize, size: Size) -> list[Variant]:
 
 
 class Application:
-    """What some settings make of a function's kernels. A GPU has `one_setting` for all sizes."""
+    """What some settings make of a function's kernels."""
 
-    def __init__(
-        self, settings: Settings, function: Function, plan: Planner, one_setting: bool
-    ) -> None:
+    def __init__(self, settings: Settings, function: Function, backend: Backend) -> None:
         self.variants: dict[str, list[Variant]] = {}
         self.met: set[tuple[str, int]] = set()  # The problems and sizes that some kernel has,
         self.taken: set[tuple[str, int]] = set()  # and those whose knobs one of them offers.
-        self._settings, self._plan, self._one_setting = settings, plan, one_setting
+        self._settings, self._backend = settings, backend
         kernels = ((Kernel(node), node) for node in kernel_nodes(function.body))
         for kernel, node in {kernel.text: (kernel, node) for kernel, node in kernels}.values():
             problem = problem_of(kernel)
             by_size = self._usable(problem.name, node)
             older = self._usable(version_1.kernel_digest(kernel), node)
-            if older and not (one_setting and by_size):
+            if older and not (backend.one_setting and by_size):
                 scale = guess(problem.size) / max(guess(version_1.kernel_size(kernel)), 1)
                 by_size = _not_replaced(older, scale, by_size) | by_size
             if by_size:
@@ -94,10 +92,10 @@ class Application:
     def _usable(self, problem: str, node: Node) -> dict[int, Setting]:
         chosen = list(self._settings.get(problem, {}).items())
         usable = {}
-        for size, knobs in chosen[-1:] if self._one_setting else chosen:
+        for size, knobs in chosen[-1:] if self._backend.one_setting else chosen:
             self.met.add((problem, size))
             with suppress(OnnxKilnError):  # They may have been measured on another kernel.
-                if offers(self._plan(node, knobs), knobs):
+                if offers(self._backend.plan(node, knobs), knobs):
                     self.taken.add((problem, size))
                     usable[size] = knobs
         return usable
@@ -125,20 +123,19 @@ def match(
     path: str | os.PathLike[str],
     function: Function,
     options: CompileOptions,
-    architecture: str,
-    plan: Planner,
+    backend: Backend,
 ) -> tuple[Variants, Matches]:
     records = read_records(path)
     # Naming a CPU or a GPU architecture asks for code for some other machine.
     name = None if options.cpu or options.gpu_arch else device_name(options.target)
 
     def is_ours(hardware: Hardware) -> bool:
-        same = (hardware.target, hardware.architecture) == (options.target, architecture)
+        same = (hardware.target, hardware.architecture) == (options.target, backend.architecture)
         return same and name in (None, hardware.name)
 
     settings = latest_settings(c for c in records.choices if is_ours(c.hardware))
     foreign = {(c.problem, c.hardware, c.size) for c in records.choices if not is_ours(c.hardware)}
-    applied = Application(settings, function, plan, one_setting=options.target != "cpu")
+    applied = Application(settings, function, backend)
     found, met = applied.variants, {problem for problem, _ in applied.met}
     return found, Matches(
         matched=len(found),

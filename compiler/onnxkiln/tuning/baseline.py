@@ -49,7 +49,7 @@ class Baseline:
             facts = {name: str(value) for name, value in reply.items()}
             self.implied = _implied_options(options, facts) if remote else {}
             generator = Generator(replace(options, **self.implied))  # type: ignore[arg-type]
-            imported, _ = generator.lower(model, lambda *_: None)
+            imported, _ = generator.lower(model)
         self._threads = threads or int(facts["cores"])
         given = [inputs] if isinstance(inputs, Mapping | str | os.PathLike) else inputs
         cases = [
@@ -75,7 +75,9 @@ class Baseline:
             tapped.path.unlink()
             self.rebuild_seconds = time.monotonic() - begun
         self.tasks = merge_tasks([task for task in tasks if task.cases])
-        hardware = Hardware(options.target, generator.architecture, facts["name"], self._threads)
+        hardware = Hardware(
+            options.target, generator.backend.architecture, facts["name"], self._threads
+        )
         self.bench = Bench(builder, machines, hardware, sum(p.seconds for p in self.profiles))
 
     def compare(self, *rivals: Path, seconds: Sequence[float]) -> Reply:

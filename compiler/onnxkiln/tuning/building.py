@@ -34,7 +34,7 @@ class Built(NamedTuple):
 class Builder:
     def __init__(self, generator: Generator, imported: Imported, folder: Path) -> None:
         self.generator, self.imported, self.folder = generator, imported, folder
-        self.one_setting = generator.options.target != "cpu"  # For all of a kernel's sizes.
+        self.one_setting = generator.backend.one_setting
         self._paths = (folder / f"{number}.kiln" for number in count())
 
     def model(self, choices: Sequence[Choice], nodes: Sequence[Node], deadline: float) -> Built:
@@ -42,7 +42,7 @@ class Builder:
 
         def write(path: Path) -> Built:
             settings, function = latest_settings(choices), self.imported.function
-            applied = Application(settings, function, self.generator.plan, self.one_setting)
+            applied = Application(settings, function, self.generator.backend)
             return self._write(self.imported, applied.variants, nodes, path)
 
         return self._one(write, deadline)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from onnxkiln.codegen.plan import THREADS, Plan, byte_size
+from onnxkiln.codegen.plan import THREADS, KernelPlan, byte_size
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_passes.ir.term import substitute
@@ -17,18 +17,11 @@ _SHAPE = ("rows", "columns", "input bytes")  # No knob changes these.
 
 
 def features(
-    plan: Plan, default: Plan, symbols: Sequence[int], cold_bytes: int, threads: int
+    plan: KernelPlan, default: KernelPlan, symbols: Sequence[int], cold_bytes: int, threads: int
 ) -> Features:
     """Amounts are logarithms. Most also come relative to the default, which spans kernels."""
     own, usual = (_amounts(p, symbols, threads) for p in (plan, default))
-    target = plan.target
-    context = {
-        "cold bytes": cold_bytes,
-        "threads": threads,
-        "vector bytes": target.vector_bytes,
-        "registers": target.registers,
-        "cache bytes": target.cache_bytes,
-    }
+    context = {"cold bytes": cold_bytes, "threads": threads, **plan.machine()}
     found = {name: _log(amount) for name, amount in (own | context).items()}
     changing = (name for name in own if name in usual and name not in _SHAPE)
     found |= {f"{name} change": found[name] - _log(usual[name]) for name in changing}
@@ -49,21 +42,15 @@ def moves(known: Features) -> set[tuple[str, bool]]:
     return {(name, x > 0) for name, x in knobs if name.endswith(" change") or "=" in name}
 
 
-def _amounts(plan: Plan, symbols: Sequence[int], threads: int) -> dict[str, float]:
+def _amounts(plan: KernelPlan, symbols: Sequence[int], threads: int) -> dict[str, float]:
     kernel = plan.kernel
     values = dict(zip([*kernel.symbols, *THREADS.free], [*symbols, threads], strict=True))
     shape = kernel.anchors[-1].result.shape if kernel.anchors else kernel.result.shape
     inputs = (b for x, b in kernel.inputs.items() if x not in kernel.constants)
     of_kernel = sizes.product(shape[:-1]), sizes.product(shape[-1:]), sum(map(byte_size, inputs))
-    stages, grids = plan.stages, getattr(plan, "grids", ())
     amounts: dict[str, Size] = {
         **dict(zip(_SHAPE, of_kernel)),
-        "stages": len(stages) + len(grids),
-        "flops": sum(part.flops for part in (*stages, *grids)),
-        "cycles": sum(stage.cycles for stage in stages),
-        "tasks": stages[-1].tasks if stages else sum(grid.blocks for grid in grids),
-        "scratch bytes": sum(byte_size(b) for stage in stages for b in stage.scratch),
-        "temporary bytes": sum(map(byte_size, plan.temporaries)),
+        **plan.amounts(),
         "packed bytes": sum(map(byte_size, plan.packed)),
     }
     numbers = {name: substitute(amount, values) for name, amount in amounts.items()}

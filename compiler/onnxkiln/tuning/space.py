@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxkiln.codegen.plan import Plan
+from onnxkiln.codegen.plan import KernelPlan
 from onnxkiln.records.file import Setting
 from onnxkiln_runtime.errors import OnnxKilnError
 
@@ -21,7 +21,7 @@ def key_of(knobs: Setting) -> Hashable:
 @dataclass(frozen=True, eq=False)
 class Point:
     knobs: Setting  # Every knob whose value is one of its choices. A default may be none of them.
-    plan: Plan
+    plan: KernelPlan
 
     @property
     def key(self) -> Hashable:
@@ -29,7 +29,7 @@ class Point:
 
 
 class Space:
-    def __init__(self, default: Plan, plan: Callable[[Setting], Plan | None]) -> None:
+    def __init__(self, default: KernelPlan, plan: Callable[[Setting], KernelPlan | None]) -> None:
         self.default, self._plan = _point(default), plan
         self.points = {self.default.key: self.default}  # Those found so far.
         self._asked: dict[Hashable, Point | None] = {}
@@ -69,6 +69,6 @@ class Space:
         return None
 
 
-def _point(plan: Plan) -> Point:
+def _point(plan: KernelPlan) -> Point:
     knobs = {name: value for name, (value, choices) in plan.knobs.items() if value in choices}
     return Point(knobs, plan)

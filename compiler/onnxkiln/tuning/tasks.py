@@ -149,9 +149,9 @@ def find_tasks(
         node, steps = nodes[positions[0]], [s for p in positions for s in model.steps[p]]
         if max(p.share(steps) for p in profiles) < _SMALLEST_SHARE or not can_probe(node):
             continue
-        plan = generator.plan(node, {})
+        plan = generator.backend.plan(node, {})
         if plan and any(len(choices) > 1 for _, choices in plan.knobs.values()):
-            space = Space(plan, partial(generator.plan, node))
+            space = Space(plan, partial(generator.backend.plan, node))
             floor = sum(p.floors[steps].sum() for p in profiles)
             above = 1 - floor / sum(p.steps[steps].sum() for p in profiles)
             headroom = max(float(above), _LEAST_HEADROOM)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -17,11 +17,9 @@ from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.gpu.commands import Entry
 from onnxkiln_runtime.system import cpu
 
-from ..host.steps import Knobs
 from ..kernel import Kernel
 from ..objects import cached_bytes, digest, keep_bytes
 from ..program import Progress
-from ..target import Target
 from ..weights import Weights
 from . import cuda, wgsl
 from .limits import Unfit
@@ -49,15 +47,11 @@ class Scheduled:
 
 class DeviceKernels:
     def __init__(
-        self,
-        kind: str,
-        architecture: int | None,
-        host: Target,
-        knobs: Knobs,
+        self, architecture: int | None, knobs: Callable[[Kernel], Mapping[str, object]]
     ) -> None:
-        """`architecture` is CUDA's."""
-        self.architecture, self.host, self.knobs = architecture, host, knobs
-        self.emitter = cuda.CudaEmitter if kind == "cuda" else wgsl.WgslEmitter
+        """`architecture` is CUDA's. With none, the functions are in WGSL."""
+        self.architecture, self.knobs = architecture, knobs
+        self.emitter = cuda.CudaEmitter if architecture else wgsl.WgslEmitter
         self.by_node: dict[Node, tuple[Kernel, Scheduled]] = {}
         self.refusals: dict[Node, str] = {}
         self.functions: list[tuple[Entry, str]] = []
@@ -86,7 +80,7 @@ class DeviceKernels:
 
     def _schedule(self, kernel: Kernel) -> Scheduled:
         tensor_cores = (self.architecture or 0) >= cuda.FIRST_WITH_TENSOR_CORES
-        plan = GpuPlan(kernel, self.host, self.knobs(kernel), tensor_cores=tensor_cores)
+        plan = GpuPlan(kernel, tensor_cores, chosen=self.knobs(kernel))
         apply_schedule(plan)
         written, functions = [], []
         for number, grid in enumerate(plan.grids, len(self.functions)):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,9 +12,8 @@ from onnxkiln_passes.ir.expr import Formula
 from onnxkiln_passes.ir.graph import Node, Value
 from onnxkiln_passes.ir.sizes import Size
 
-from ..kernel import Kernel, flat
-from ..plan import Packed, Plan
-from ..target import Target
+from ..kernel import flat
+from ..plan import KernelPlan, Packed
 from .emitter import ThreadBody
 from .limits import THREADS
 
@@ -30,19 +28,18 @@ class Grid:
     tf32: bool | None = None  # If set, it runs only when the session's use_tf32 is the same.
 
 
-class GpuPlan(Plan):
-    def __init__(
-        self,
-        kernel: Kernel,
-        host: Target,
-        chosen: Mapping[str, object],
-        *,
-        tensor_cores: bool,
-    ) -> None:
-        super().__init__(kernel, host, chosen)
-        self.tensor_cores = tensor_cores
-        self.grids: list[Grid] = []
-        self._operands: dict[Node, list[Formula]] = {}
+@dataclass
+class GpuPlan(KernelPlan):
+    tensor_cores: bool
+    grids: list[Grid] = field(default_factory=list)
+    _operands: dict[Node, list[Formula]] = field(default_factory=dict)
+
+    def amounts(self) -> dict[str, Size]:
+        return {
+            "stages": len(self.grids),
+            "flops": sum(grid.flops for grid in self.grids),
+            "tasks": sum(grid.blocks for grid in self.grids),
+        }
 
     def operands(self, node: Node) -> list[Formula]:
         """As the kernel's, but a product's weights are laid out when the artifact is written."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,8 +25,6 @@ from ..tir import Tir
 from ..tir.builder import FunctionBuilder
 from ..weights import Weights
 from . import launcher
-
-Knobs = Callable[[Kernel], Mapping[str, object]]
 
 
 class Variant(NamedTuple):

@@ -44,5 +44,5 @@ def guilty_stage(
         except IRError:
             guilty.append(stage)
 
-    driver.lower(model, options, observe)
+    driver.Generator(options).lower(model, observe=observe)
     return guilty[0] if guilty else CODE_GENERATION

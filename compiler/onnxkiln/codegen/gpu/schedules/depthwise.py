@@ -6,7 +6,7 @@ from onnxkiln_passes.ir import primitives, sizes
 from onnxkiln_passes.ir.expr import Expr, const, when, within
 from onnxkiln_passes.ir.sizes import Shape, Size
 
-from ...schedules.matmul.products import sole_anchor
+from ...product import sole_anchor
 from ..emitter import DeviceEmitter
 from ..plan import GpuPlan
 from .elements import for_each
@@ -15,7 +15,10 @@ _WIDEST = 16  # The taps along the last axis are unrolled.
 
 
 def depthwise(plan: GpuPlan) -> bool:
-    if not (node := sole_anchor(plan, primitives.conv)) or (groups := node.attrs["groups"]) == 1:
+    if (
+        not (node := sole_anchor(plan.kernel, primitives.conv))
+        or (groups := node.attrs["groups"]) == 1
+    ):
         return False
     *taps, width, depth, filters = node.operands[1].shape
     if depth != 1 or not isinstance(width, int) or width > _WIDEST:

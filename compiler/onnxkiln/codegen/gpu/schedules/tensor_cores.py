@@ -14,10 +14,11 @@ from onnxkiln_passes.ir.dtypes import F32, U16, U32, DType
 from onnxkiln_passes.ir.expr import Expr, apply, const
 from onnxkiln_passes.ir.sizes import Shape, Size
 
+from ...product import Product
 from ..emitter import DeviceEmitter
 from ..limits import WARP
 from ..plan import GpuPlan, Grid
-from .tiles import Product, Tile
+from .tiles import Tile, flops, tiles
 
 _WARPS = (2, 2)  # Down and along a block.
 _ROWS, _COLUMNS, _WORDS = 16, 8, 8  # Of one instruction.
@@ -72,5 +73,5 @@ def tensor_core_grid(plan: GpuPlan, product: Product, active: Size, dtype: DType
 
         tile.store(plan, sums, place)
 
-    blocks = sizes.product(product.tiles(height, width))
-    return Grid(blocks, body, active, threads, product.flops, tf32=dtype is F32 or None)
+    blocks = sizes.product(tiles(product, height, width))
+    return Grid(blocks, body, active, threads, flops(product), tf32=dtype is F32 or None)

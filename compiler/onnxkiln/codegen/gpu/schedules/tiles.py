@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import product as pairs
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from onnxkiln_passes.ir.sizes import Counter, Shape, Size
 
 from ...emit.formulas import loads_in
 from ...emit.lanes import is_dense
-from ...schedules.matmul.tile import BLOCK_DEPTH, LONG_DEPTH
+from ...product import BLOCK_DEPTH, LONG_DEPTH, Product
 from ..emitter import DeviceEmitter
 from ..limits import THREADS
 from ..plan import GpuPlan, Grid
@@ -26,25 +25,13 @@ _DEPTH = 16
 _BUSY_BLOCKS = 64
 
 
-@dataclass(frozen=True)
-class Product:
-    """For each index of `batch`: `rows x depth` times `depth x columns`."""
+def flops(product: Product) -> Size:
+    return 2 * sizes.product([*product.batch, *product.rows, *product.depth, product.columns])
 
-    batch: Shape
-    rows: Size
-    depth: Size
-    columns: Size
-    left: Operand
-    right: Operand
-    index: Callable[[Shape, Size, Size], Shape]  # In the result, by batch, row and column.
 
-    @property
-    def flops(self) -> Size:
-        return 2 * sizes.product([*self.batch, self.rows, self.depth, self.columns])
-
-    def tiles(self, height: int, width: int) -> Shape:
-        down, along = sizes.ceil_divide(self.rows, height), sizes.ceil_divide(self.columns, width)
-        return (*self.batch, down, along)
+def tiles(product: Product, height: int, width: int) -> Shape:
+    down = sizes.ceil_divide(sizes.product(product.rows), height)
+    return (*product.batch, down, sizes.ceil_divide(product.columns, width))
 
 
 class _Side(NamedTuple):
@@ -60,16 +47,25 @@ class Tile:
     def __init__(
         self, e: DeviceEmitter, product: Product, block: Size, height: int, width: int
     ) -> None:
-        *batch, down, along = e.unravel(block, product.tiles(height, width))
+        *batch, down, along = e.unravel(block, tiles(product, height, width))
         self.e, self.product, self.batch = e, product, tuple(batch)
+        self.depth = sizes.product(product.depth)
         self.sides = (
-            _Side(product.left, product.rows, down * height, height),
-            _Side(product.right, product.columns, along * width, width),
+            _Side(self._left, sizes.product(product.rows), down * height, height),
+            _Side(self._right, product.columns, along * width, width),
         )
+
+    def _left(self, batch: Shape, row: Size, k: Size) -> Expr:
+        product = self.product
+        rows, steps = sizes.unravel(row, product.rows), sizes.unravel(k, product.depth)
+        return product.left[product.window(batch, rows, steps)]
+
+    def _right(self, batch: Shape, column: Size, k: Size) -> Expr:
+        return self.product.right_element(batch, sizes.unravel(k, self.product.depth), column)
 
     def element(self, side: int, line: Size, k: Size) -> Expr:
         """Of the left (0) or right (1) operand, at a row or column of the tile. Zero outside."""
-        (operand, extent, first, _), depth = self.sides[side], self.product.depth
+        (operand, extent, first, _), depth = self.sides[side], self.depth
         inside = operand(self.batch, self.e.index(first + line, extent), self.e.index(k, depth))
         return when([extent - 1 - first - line, depth - 1 - k], inside, const(0, inside.dtype))
 
@@ -87,8 +83,8 @@ class Tile:
 
     def stages(self, sums: Buffer, depth: int) -> Iterator[Size]:
         """Opens a loop over slices of this `depth`. A long float sum is added up in blocks."""
-        e, count = self.e, sizes.ceil_divide(self.product.depth, depth)
-        if not sums.dtype.is_float or sizes.at_most(self.product.depth, LONG_DEPTH):
+        e, count = self.e, sizes.ceil_divide(self.depth, depth)
+        if not sums.dtype.is_float or sizes.at_most(self.depth, LONG_DEPTH):
             with e.loop(count) as stage:
                 yield stage
             return
@@ -116,7 +112,10 @@ class Tile:
             extents = [side.extent for side in self.sides]
 
             def finish() -> None:
-                index = self.product.index(self.batch, *map(e.index, at, extents))
+                row, column = map(e.index, at, extents)
+                index = self.product.index(
+                    self.batch, sizes.unravel(row, self.product.rows), column
+                )
                 e.store(*plan.kernel.finish(index, e.let(copy[k])))
 
             e.choose([extent - 1 - i for i, extent in zip(at, extents)], finish)
@@ -125,7 +124,7 @@ class Tile:
 def tiled_grid(plan: GpuPlan, product: Product, active: Size, tf32: bool | None) -> Grid:
     dtype = plan.kernel.anchors[0].result.dtype
     narrow = next((n for n in (1, 2) if sizes.at_most(product.columns, n * _SIDE)), 4)
-    blocks = sizes.product(product.tiles(4 * _SIDE, narrow * _SIDE))
+    blocks = sizes.product(tiles(product, 4 * _SIDE, narrow * _SIDE))
     few = isinstance(blocks, int) and blocks < _BUSY_BLOCKS
     down = plan.knob("thread_rows", 2 if few else 4, (1, 2, 4, 8))
     along = plan.knob("thread_columns", narrow, (1, 2, 4))
@@ -157,5 +156,5 @@ def tiled_grid(plan: GpuPlan, product: Product, active: Size, tf32: bool | None)
             lambda k: tuple(i * _SIDE + j for i, j in zip(sizes.unravel(k, counts), own)),
         )
 
-    blocks = sizes.product(product.tiles(down * _SIDE, along * _SIDE))
-    return Grid(blocks, body, active, flops=product.flops, tf32=tf32)
+    blocks = sizes.product(tiles(product, down * _SIDE, along * _SIDE))
+    return Grid(blocks, body, active, flops=flops(product), tf32=tf32)

@@ -17,9 +17,10 @@ from ...emit.intrinsics import multiply_add
 from ...emit.lanes import lane_of, lanes_in
 from ...emit.typical_sizes import guess
 from ...plan import Plan, Stage
+from ...product import sole_anchor
 from ..loops import materialize
 from ..matmul.multiplier import has_light_epilogue
-from ..matmul.products import has_dense_rows, sole_anchor
+from ..matmul.products import has_dense_rows
 
 _LONGEST_UNROLLED = 15
 _LONGEST_STRIP = 8
@@ -27,7 +28,7 @@ _REREAD_COST = 4  # Enough to widen a quantised input as it is loaded.
 
 
 def depthwise(plan: Plan) -> bool:
-    node = sole_anchor(plan, primitives.conv)
+    node = sole_anchor(plan.kernel, primitives.conv)
     if not node or not is_depthwise(node):
         return False
     add_depthwise(plan, node, _cheap_to_reread(plan, plan.kernel.operands(node)[0]))

@@ -14,7 +14,7 @@ from ...kernel import flat
 from ...plan import THREADS, Plan, Stage, scratch
 from ..matmul.blocks import Blocks
 from ..matmul.multiplier import Multiplier, has_light_epilogue
-from ..matmul.products import conv_product
+from ..matmul.products import tiled_product
 from .depthwise import Strips, add_depthwise
 
 
@@ -24,7 +24,7 @@ def expand_depthwise(plan: Plan) -> bool:
         return False
     expand, spread = kernel.anchors
     between = spread.operands[0]
-    product = conv_product(plan, expand)
+    product = tiled_product(plan, expand)
     if not plan.knob("fuse", True, (False, True)):
         whole = plan.temporary(between.dtype, between.count)
         Blocks(plan, product, between).store(whole)

@@ -14,7 +14,7 @@ from ...emit.emitter import Emitter
 from ...emit.typical_sizes import guess
 from ...plan import Plan, Stage, byte_size, scratch
 from .multiplier import Left, Multiplier, has_light_epilogue, prefetch_epilogue
-from .products import Product, has_dense_rows, is_addressable
+from .products import TiledProduct, has_dense_rows, is_addressable
 from .split import Share, Split
 
 _FIRST_LEVEL_BYTES = 16 << 10  # The part of that cache which rows may take.
@@ -26,7 +26,7 @@ Multiply = Callable[[Size, Place], None]  # By panel.
 class Blocks:
     """Takes a kernel's first anchor as far as `until`."""
 
-    def __init__(self, plan: Plan, product: Product, until: Value, *, parts: int = 1) -> None:
+    def __init__(self, plan: Plan, product: TiledProduct, until: Value, *, parts: int = 1) -> None:
         """The columns come in equal `parts`, and a task takes the same panels of each."""
         self.plan, self.until, tile, cache = plan, until, product.tile, plan.target.cache_bytes
         (self.anchor, *_), matrices = plan.kernel.anchors, guess(sizes.product(product.batch))

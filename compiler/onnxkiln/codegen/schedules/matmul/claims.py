@@ -8,14 +8,15 @@ from onnxkiln_passes.ir.term import substitute
 
 from ...emit.typical_sizes import guess
 from ...plan import Plan
+from ...product import sole_anchor
 from ..loops import fill
 from .blocks import Blocks
 from .few_rows import add_unpacked, suits_unpacked
-from .products import conv_product, matmul_product, sole_anchor
+from .products import tiled_product
 
 
 def matmul(plan: Plan) -> bool:
-    if not (node := sole_anchor(plan, primitives.matmul)) or node.result.dtype.itemsize < 4:
+    if not (node := sole_anchor(plan.kernel, primitives.matmul)) or node.result.dtype.itemsize < 4:
         return False
     # A dot product for each result beats padding a few columns, or packing for a single row.
     (*_, rows, columns), b = node.result.shape, node.operands[1]
@@ -45,12 +46,12 @@ def matmul(plan: Plan) -> bool:
             fill(plan, plan.kernel.output, whole)
     if tiled != 0:
         with plan.only_if(tiled):
-            Blocks(plan, matmul_product(plan, node), plan.kernel.result).store(plan.kernel.output)
+            Blocks(plan, tiled_product(plan, node), plan.kernel.result).store(plan.kernel.output)
     return True
 
 
 def conv(plan: Plan) -> bool:
-    if not (node := sole_anchor(plan, primitives.conv)) or node.result.dtype.itemsize < 4:
+    if not (node := sole_anchor(plan.kernel, primitives.conv)) or node.result.dtype.itemsize < 4:
         return False
     *_, channels, filters = map(guess, node.operands[1].shape)
     columns = filters // node.attrs["groups"]
@@ -58,5 +59,5 @@ def conv(plan: Plan) -> bool:
     long_dot_products = columns < 3 and channels >= 8
     if nearly_depthwise or long_dot_products:
         return False
-    Blocks(plan, conv_product(plan, node), plan.kernel.result).store(plan.kernel.output)
+    Blocks(plan, tiled_product(plan, node), plan.kernel.result).store(plan.kernel.output)
     return True

@@ -14,8 +14,9 @@ from onnxkiln_passes.ir.sizes import Size
 
 from ...emit.emitter import Emitter
 from ...plan import Plan, Stage, scratch
+from ...product import LONG_DEPTH
 from .products import has_dense_rows, is_addressable
-from .tile import LONG_DEPTH, Operands, Rows, Tile
+from .tile import Operands, Rows, Tile
 
 _MOST_ROWS, _LEAST_SIDE = 16, 128
 _STEPS, _PANELS = 8, 32  # What a task reads at a time.

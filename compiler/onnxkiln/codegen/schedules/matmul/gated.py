@@ -17,20 +17,21 @@ from onnxkiln_passes.ir.sizes import Size
 from ...emit.emitter import Emitter
 from ...kernel import flat
 from ...plan import Plan, scratch
+from ...product import sole_anchor
 from ..loops import fill
 from .blocks import Blocks, Multiply
 from .multiplier import prefetch_epilogue
-from .products import matmul_product, sole_anchor
+from .products import tiled_product
 from .split import Share
 
 _FETCHED_ROWS = 16
 
 
 def gated(plan: Plan) -> bool:
-    kernel, node = plan.kernel, sole_anchor(plan, primitives.matmul)
+    kernel, node = plan.kernel, sole_anchor(plan.kernel, primitives.matmul)
     if not node or not (slices := gate_slices(kernel.body, node.result)):
         return False
-    gates, product = slices[0].operands[0], matmul_product(plan, node)
+    gates, product = slices[0].operands[0], tiled_product(plan, node)
     (columns, units), tile = static([gates.shape[-1], slices[0].result.shape[-1]]), product.tile
     params = {x: kernel.formulas[x] for x in kernel.body.params}
     if units % tile.width or not plan.knob("fuse", True, (False, True)):

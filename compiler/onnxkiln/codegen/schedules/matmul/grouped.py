@@ -17,12 +17,13 @@ from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...emit.emitter import Emitter
 from ...plan import THREADS, Plan, Stage, scratch
+from ...product import Layout, matrix_product, sole_anchor
 from ..loops import fill, materialize
 from .multiplier import Multiplier
 from .panels import panels
-from .panels.layout import Layout, Panels
+from .panels.layout import Panels
 from .panels.nonconstant import transposed
-from .products import Product, sole_anchor
+from .products import TiledProduct
 from .tile import Tile
 
 _SHARES_A_THREAD = 4
@@ -36,7 +37,7 @@ class _Sorted:
 
 
 def grouped(plan: Plan) -> bool:
-    node = sole_anchor(plan, composites.grouped_matmul)
+    node = sole_anchor(plan.kernel, composites.grouped_matmul)
     if not node or node.result.dtype is not F32:
         return False
     (a, b, choices), (rows, columns) = plan.kernel.operands(node), node.result.shape
@@ -49,19 +50,7 @@ def grouped(plan: Plan) -> bool:
     left = materialize(
         plan, Formula(F32, a.shape, lambda i: a[lookup(order.sources[i[0]], rows), i[1]])
     )
-    product = Product(
-        tile=tile,
-        batch=(),
-        rows=(rows,),
-        depth=(depth,),
-        columns=all_columns,
-        left=left,
-        window=lambda _, row, k: (*row, *k),
-        overlaps=False,
-        right=right,
-        matrix=lambda _: 0,
-        index=lambda _, row, column: (*row, column),
-    )
+    product = TiledProduct.of(matrix_product(left, b, (rows, all_columns)), tile, right)
     # Neighbouring matrices may share a panel, and then each computes all of it.
     aligned = columns % tile.width == 0
     sums = plan.temporary(F32, rows, columns if aligned else columns + 2 * tile.width)
@@ -131,7 +120,9 @@ def _sort(plan: Plan, choices: Formula, groups: Size, most_rows: int) -> _Sorted
     return order
 
 
-def _multiply(plan: Plan, product: Product, blocks: Buffer, columns: Size, sums: Buffer) -> None:
+def _multiply(
+    plan: Plan, product: TiledProduct, blocks: Buffer, columns: Size, sums: Buffer
+) -> None:
     """A task takes a share of the panels that hold one block's matrix."""
     tile, multiplier = product.tile, Multiplier(plan, product, inline=True)
     (rows,), (depth,) = product.rows, product.depth

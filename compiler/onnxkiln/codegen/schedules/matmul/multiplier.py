@@ -19,7 +19,7 @@ from ...emit.typical_sizes import guess
 from ...kernel import Kernel
 from ...plan import Plan, byte_size, scratch
 from .panels.layout import Row
-from .products import Product
+from .products import TiledProduct
 from .split import prefetcher
 from .tile import Operands, Right, Rows
 
@@ -53,7 +53,7 @@ def prefetch_epilogue(e: Emitter, store: tuple[Load, Expr], row: object) -> None
 
 
 class Multiplier:
-    def __init__(self, plan: Plan, product: Product, *, inline: bool, parts: int = 1) -> None:
+    def __init__(self, plan: Plan, product: TiledProduct, *, inline: bool, parts: int = 1) -> None:
         """Panels take their turns across the columns' equal `parts` first."""
         self.parts = parts
         self.product, self.inline, self.depth = product, inline, sizes.product(product.depth)

@@ -21,11 +21,12 @@ from ...emit.typical_sizes import guess
 from ...instructions.instruction import Instruction, Issue
 from ...instructions.portable import MULTIPLY_ADD
 from ...plan import Plan
+from ...product import BLOCK_DEPTH, LONG_DEPTH
 
 _IN_FLIGHT = 8  # Independent sums that keep the multipliers busy: their latency times their number.
 _UNROLLED_DEPTH = 12
 _SHORT_DEPTH = 32
-LONG_DEPTH, BLOCK_DEPTH = 4608, 1024  # A longer float sum is added up in blocks.
+
 _IN_STEP = 12  # Vectors that hide the latency of an activation.
 _LINE = 64
 

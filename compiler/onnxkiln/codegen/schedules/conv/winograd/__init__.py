@@ -11,14 +11,14 @@ from onnxkiln_passes.ir.expr import grid
 from onnxkiln_passes.ir.graph import Node
 
 from ....plan import Plan
+from ....product import sole_anchor
 from ...matmul.integers import magnitude
-from ...matmul.products import sole_anchor
 from .choice import choose_axes
 from .patches import Patches
 
 
 def winograd(plan: Plan) -> bool:
-    node = sole_anchor(plan, primitives.conv)
+    node = sole_anchor(plan.kernel, primitives.conv)
     if not node or node.attrs["groups"] != 1 or not plan.kernel.is_constant(node.operands[1]):
         return False
     may_round = node.result.dtype is F32 and not plan.kernel.has_designed_filters

@@ -13,9 +13,10 @@ from onnxkiln_passes.ir.sizes import Size
 from ....emit.emitter import Emitter
 from ....emit.intrinsics import raw
 from ....plan import Plan
+from ....product import Layout
 from ..integers import Bytes, span
 from ..tile import Tile
-from .layout import Layout, Panels, Sweep, arrange_panels
+from .layout import Panels, Sweep, arrange_panels
 from .narrow import decoded
 from .nonconstant import copied, transposed
 from .of_bytes import of_bytes

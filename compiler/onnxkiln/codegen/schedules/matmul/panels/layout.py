@@ -15,17 +15,6 @@ from onnxkiln_passes.ir.sizes import Shape, Size
 from ....emit.emitter import Emitter
 from ..tile import Right
 
-
-@dataclass(frozen=True)
-class Layout:
-    """The operand is `[*batch, *depth, groups * columns]`."""
-
-    batch: Shape
-    depth: Shape
-    groups: int
-    columns: Size
-
-
 Row = Callable[[Shape], Expr]  # A row of the left operand, by step.
 
 

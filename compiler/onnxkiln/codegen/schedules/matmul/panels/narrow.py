@@ -19,8 +19,9 @@ from ....emit.emitter import Emitter
 from ....emit.formulas import loads_in
 from ....emit.typical_sizes import guess
 from ....plan import Plan, byte_size
+from ....product import Layout
 from ..tile import Tile
-from .layout import Layout, Panels, Sweep, arrange_leaf
+from .layout import Panels, Sweep, arrange_leaf
 from .nibbles import IN_A_WORD, Nibbles, arrange_words
 
 _ROWS_WORTH_UNPACKING = 4  # Of four-bit weights. Others are worth it from two.

@@ -11,9 +11,10 @@ from onnxkiln_passes.ir.sizes import Shape, Size
 from ....emit.emitter import Emitter
 from ....emit.transposition import copy_across
 from ....plan import Plan
+from ....product import Layout
 from ...loops import fill
 from ..tile import Tile
-from .layout import Layout, Panels, Sweep
+from .layout import Panels, Sweep
 
 
 def transposed(

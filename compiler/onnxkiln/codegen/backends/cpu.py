@@ -1,0 +1,39 @@
+"""Kernels and host code in one native library."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from onnxkiln_passes import manager
+from onnxkiln_passes.ir.graph import Function, Node
+from onnxkiln_passes.planning.branches import plan_branches
+from onnxkiln_passes.planning.memory import plan_memory
+
+from ...options import CompileOptions
+from ..host.generator import Host
+from ..host.steps import Steps, Variants
+from ..kernel import Kernel
+from ..plan import Plan
+from ..program import Program, Progress, build
+from ..schedules import make_plan
+from ..target import find_target
+
+
+class CpuBackend:
+    one_setting = False
+
+    def __init__(self, options: CompileOptions) -> None:
+        self.options, self.target = options, find_target(options.cpu)
+        self.architecture = self.target.cpu
+
+    def passes(self) -> Sequence[manager.Pass]:
+        return manager.PASSES
+
+    def plan(self, node: Node, knobs: Mapping[str, object]) -> Plan:
+        return make_plan(Kernel(node), self.target, knobs)
+
+    def generate(self, function: Function, variants: Variants, progress: Progress) -> Program:
+        memory = plan_memory(function, reuse=self.options.mem_pattern)
+        if self.options.parallel:
+            plan_branches(function, memory)
+        return build(Host(function, memory, Steps(self.target, memory, variants)), progress)

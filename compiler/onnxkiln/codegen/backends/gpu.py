@@ -1,0 +1,60 @@
+"""Kernels in CUDA or WGSL, and a native library that launches them and runs the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from onnxkiln_passes import manager
+from onnxkiln_passes.ir.graph import Function, Node
+from onnxkiln_passes.planning.memory import plan_memory
+
+from ...options import CompileOptions
+from ..gpu import cuda
+from ..gpu.host import GpuHost
+from ..gpu.kernels import DeviceKernels
+from ..gpu.placement import Placement
+from ..gpu.plan import GpuPlan
+from ..host.steps import Steps, Variants
+from ..program import Program, Progress, build
+from ..target import find_target
+
+# These make kernels that only the CPU has schedules for.
+_SKIPPED_PASSES = ("chain_depthwise", "chain_gates")
+
+
+class GpuBackend:
+    one_setting = True
+
+    def __init__(self, options: CompileOptions) -> None:
+        self.options, self.target = options, find_target(options.cpu)
+        is_cuda = options.target == "cuda"
+        self._cuda_architecture = cuda.find_architecture(options.gpu_arch) if is_cuda else None
+        self.architecture = f"sm_{self._cuda_architecture}" if is_cuda else "any"
+
+    def passes(self) -> Sequence[manager.Pass]:
+        return [step for step in manager.PASSES if step.name not in _SKIPPED_PASSES]
+
+    def plan(self, node: Node, knobs: Mapping[str, object]) -> GpuPlan | None:
+        kernels = DeviceKernels(self._cuda_architecture, lambda _: knobs)
+        return kernels.by_node[node][1].plan if kernels.add(node) else None
+
+    def generate(self, function: Function, variants: Variants, progress: Progress) -> Program:
+        progress("Writing GPU kernels", 0, 1)
+        knobs = {text: variant.knobs for text, (variant,) in variants.items()}
+        kernels = DeviceKernels(self._cuda_architecture, lambda kernel: knobs.get(kernel.text, {}))
+        placement = Placement(function, kernels.add)
+        memory = plan_memory(function, reuse=self.options.mem_pattern, on_device=placement.resident)
+        host = GpuHost(function, memory, Steps(self.target, memory, {}), kernels, placement)
+        program = build(host, progress)
+        device = kernels.store(program.weights, progress) | {
+            "architecture": self._cuda_architecture and self.architecture,
+            "weights": list(host.device_weights),
+            "host_reads": [bool(placement.host_reads[x]) for x in function.body.params],
+        }
+        return replace(
+            program,
+            kernels=program.kernels + len(kernels.functions),
+            cached=program.cached + kernels.cached,
+            device=device,
+        )
