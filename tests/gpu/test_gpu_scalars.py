@@ -110,6 +110,18 @@ def test_integers_wrap_at_their_own_width(load, dtype):
         np.testing.assert_array_equal(actual, right, node)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32", "int64"])
+def test_negative_constants_keep_their_bits(load, dtype):
+    text = f"""g ({dtype}[n] a) => ({dtype}[n] filled, {dtype}[n] product) <{dtype} c = {{-3}}> {{
+        n = Shape(a)
+        filled = ConstantOfShape<value = {dtype}[1] {{-1}}>(n)
+        product = Mul(a, c)
+    }}"""
+    session, a = load(parse(text)), np.arange(-4, 5, dtype=dtype)
+    assert not cpu_steps(session)
+    np.testing.assert_array_equal(session.run(None, {"a": a}), [np.full(9, -1), a * -3])
+
+
 @pytest.mark.parametrize(
     ("node", "fits", "too_large"),
     [

@@ -34,9 +34,10 @@ class WgslEmitter(DeviceEmitter):
         self.scalars.register(buffer.dtype)
         position, size = cast("uint32", position), buffer.dtype.itemsize
         if size >= 4:
-            return tir.multiply(position, _word(2)) if size == 8 else position, _word(0)
-        shift = tir.multiply(tir.remainder(position, _word(4 // size)), _word(8 * size))
-        return tir.divide(position, _word(4 // size)), shift
+            word = tir.multiply(position, _word(2)) if size == 8 else position
+            return word, _word(0)
+        per_word, bits = _word(4 // size), _word(8 * size)
+        return tir.divide(position, per_word), tir.multiply(tir.remainder(position, per_word), bits)
 
     def read(self, buffer: Buffer, position: Tir) -> Tir:
         word, shift = self._locate(buffer, position)

@@ -1,6 +1,7 @@
 """All that knows TVM is in this package. Here are TIR's expressions.
 
-The operands of each have one type and one number of lanes.
+The operands of each have one type and one number of lanes. Each work-around for a fault of TVM's
+has a test in `tests/codegen/test_tvm_workarounds.py`, which fails once the fault is gone.
 """
 
 from __future__ import annotations
@@ -44,8 +45,6 @@ def variable(name: str, scalar: str) -> Tir:
 
 def cast(scalar: str, value: Tir) -> Tir:
     """Of each lane."""
-    if isinstance(value, tirx.IntImm) and scalar == "uint32":  # TVM's own folding does not wrap.
-        return integer(value.value % 2**32, scalar)
     result = typed(scalar, lanes_of(value))
     return value if type_of(value) == result else tirx.Cast(result, value)
 

@@ -145,8 +145,7 @@ class FunctionBuilder:
     def finish(self) -> Tir:
         self.emit(tirx.Return(integer(0, "int32")))
         function = tirx.PrimFunc(self.parameters, self._body(), tvm.ir.PrimType("int32"))
-        convention = tvm.ir.CallingConv.C_PACKED_FUNC  # TVM's LLVM builder skips the default one.
-        return function.with_attr({"global_symbol": self.name, "calling_conv": int(convention)})
+        return function.with_attr("global_symbol", self.name)
 
 
 def _array(scalar: str, count: int, scope: str) -> Tir:

@@ -15,10 +15,8 @@ _WIDEST = 16  # The taps along the last axis are unrolled.
 
 
 def depthwise(plan: GpuPlan) -> bool:
-    if (
-        not (node := sole_anchor(plan.kernel, primitives.conv))
-        or (groups := node.attrs["groups"]) == 1
-    ):
+    node = sole_anchor(plan.kernel, primitives.conv)
+    if not node or (groups := node.attrs["groups"]) == 1:
         return False
     *taps, width, depth, filters = node.operands[1].shape
     if depth != 1 or not isinstance(width, int) or width > _WIDEST:

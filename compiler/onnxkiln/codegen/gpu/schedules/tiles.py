@@ -113,9 +113,8 @@ class Tile:
 
             def finish() -> None:
                 row, column = map(e.index, at, extents)
-                index = self.product.index(
-                    self.batch, sizes.unravel(row, self.product.rows), column
-                )
+                rows = sizes.unravel(row, self.product.rows)
+                index = self.product.index(self.batch, rows, column)
                 e.store(*plan.kernel.finish(index, e.let(copy[k])))
 
             e.choose([extent - 1 - i for i, extent in zip(at, extents)], finish)
