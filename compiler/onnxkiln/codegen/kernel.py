@@ -9,7 +9,7 @@ from onnxkiln_passes.analysis.constants import formula_of
 from onnxkiln_passes.analysis.rounding import is_learned
 from onnxkiln_passes.ir import irregular, primitives, sizes
 from onnxkiln_passes.ir.control import FUSED
-from onnxkiln_passes.ir.dtypes import I16, U8, Array
+from onnxkiln_passes.ir.dtypes import I32, U8, Array
 from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, const
 from onnxkiln_passes.ir.graph import Block, Function, Node, Type, Value
 from onnxkiln_passes.ir.kinds import POINTWISE, is_anchor
@@ -102,9 +102,8 @@ class Kernel:
     def _byte_group(self) -> int | None:
         """How an integer product is best summed, which depends on the values of its weights."""
         for node in self.anchors:
-            a, b = node.operands[0], node.operands[-1]
-            is_product = node.op in (primitives.matmul, primitives.conv) and a.dtype is I16
-            if is_product and self.is_constant(b) and b.count:
+            b = node.operands[-1]
+            if node.attrs.get("sums") is I32 and self.is_constant(b) and b.count:
                 return best_group(*self._readable(b))
         return None
 

@@ -21,6 +21,7 @@ from .emit.emitter import Emitter
 from .kernel import Kernel
 from .target import Target
 
+ALIGNMENT = 64  # Of packed weights and of scratch memory.
 THREADS = sizes.symbol("threads")  # How many threads the run has. It never changes a result.
 
 _T = TypeVar("_T")

@@ -12,8 +12,7 @@ from onnxkiln_passes.ir.expr import Buffer, Formula
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.op import buffers, compose, literal
 
-from .host.launcher import ALIGNMENT
-from .plan import KernelPlan, byte_size
+from .plan import ALIGNMENT, KernelPlan, byte_size
 
 
 class Weights:

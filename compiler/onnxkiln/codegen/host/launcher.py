@@ -21,11 +21,10 @@ from onnxkiln_runtime.format import abi
 
 from .. import tir
 from ..emit.emitter import Emitter
-from ..plan import THREADS, Plan, Stage, TiedBuffers, byte_size
+from ..plan import ALIGNMENT, THREADS, Plan, Stage, TiedBuffers, byte_size
 from ..tir import Tir
 from ..tir.builder import FunctionBuilder
 
-ALIGNMENT = 64
 _CONTEXT = "context"
 
 
