@@ -1,5 +1,8 @@
 """Each usual layer gets its schedule and its instruction. A fallback would be right, but slow."""
 
+import subprocess
+import zipfile
+
 import numpy as np
 import pytest
 from test_schedules import Case
@@ -64,6 +67,13 @@ def test_a_layer_gets_its_schedule(layer, schedule, tmp_path):
 
 def test_a_forest_gets_its_schedule(tmp_path):
     assert "trees" in schedules_of(forest_tie_takes_first_class()[0], tmp_path)
+
+
+@pytest.mark.long
+def test_a_forest_walks_with_scalar_loads_on_avx512(tmp_path):
+    onnxkiln.compile(forest_tie_takes_first_class()[0], tmp_path / "forest.kiln", cpu="x86-64-v4")
+    library = zipfile.ZipFile(tmp_path / "forest.kiln").extract("code.so", tmp_path)
+    assert "gather" not in subprocess.check_output(["objdump", "-d", library], text=True)
 
 
 def results_of(monkeypatch, owner, name):

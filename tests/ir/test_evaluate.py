@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from onnxkiln_passes.ir import evaluate, ops
+from onnxkiln_passes.ir import evaluate, expr, ops, sizes
 from onnxkiln_passes.ir import primitives as p
+from onnxkiln_passes.ir.dtypes import F32
 from onnxkiln_passes.ir.errors import IRError
+from onnxkiln_passes.ir.term import substitute
 
 
 def computed(op, *arrays, **attrs):
@@ -74,3 +76,11 @@ def test_movement_gives_a_view():
 def test_an_index_out_of_range_is_an_error(size, index):
     with pytest.raises(IRError, match="out of range"):
         computed(p.gather, np.zeros(size, np.float32), np.array([index]), axis=0)
+
+
+def test_a_substitution_leaves_a_reductions_own_counter_alone():
+    x = expr.Buffer("x", F32, (9, 9))
+    row, own = sizes.Counter("row", 9), sizes.Counter("own", 9)
+    total = expr.Reduce("add", (own,), x[row.size, own.size])
+    placed = substitute(total + x[0, own.size], {row: 2, own: 5})
+    assert placed is expr.Reduce("add", (own,), x[2, own.size]) + x[0, 5]

@@ -17,7 +17,7 @@ from .basic import (
     sums_exactly,
     unary,
 )
-from .graph import info, need
+from .graph import NOISE, info, need
 
 EPSILON = 1 / 64  # Large, so that a norm does not magnify rounding errors.
 
@@ -123,6 +123,7 @@ def group_norm(g, x):
     operands = [y, g.constant(np.ones(groups)), g.constant(np.zeros(groups))]
     value, terms = _normalized(y.value, 2)
     g.need_of_values(not np.any(abs(y.value) > 1e15))  # Or its squares overflow.
+    g.need_of_values(not np.any(terms * NOISE > 0.1))  # Or rounding alone decides the result.
     y = g.node("InstanceNormalization", operands, value, epsilon=EPSILON, terms=terms, exact=False)
     return reshaped(g, y, x.shape)
 

@@ -47,6 +47,8 @@ class Target:
         features = [f"+{name}" for name in self.features]
         if "avx2" in self.features:  # Those of these CPUs that lack it ignore the instruction.
             features.append("+prfchw")
+        if "avx512f" in self.features:  # LLVM would turn scalar loads into slower gathers.
+            features.append("+prefer-no-gather")
         return {"mtriple": self.triple, "mcpu": self.cpu, "mattr": features, "opt-level": opt_level}
 
 

@@ -98,7 +98,7 @@ class Reduce(Expr):
     body: Expr
 
     def derive(self) -> None:
-        self.dtype = self.body.dtype
+        self.dtype, self.bound = self.body.dtype, frozenset(self.counters)
         self.free = self.body.free.difference(self.counters) | free_symbols(self.extents)
 
     @property

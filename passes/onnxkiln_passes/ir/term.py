@@ -22,6 +22,7 @@ class Term:
     parts: tuple[Any, ...]
     children: list[Term]
     free: frozenset[Symbol]
+    bound: frozenset[Symbol] = _NONE  # Symbols that mean something of their own inside it.
 
     def __new__(cls, *parts: Any) -> Self:
         key = (cls, *parts)
@@ -105,7 +106,7 @@ def walk(part: Any, descend: Callable[[Term], object] = lambda _: True) -> Itera
 
 class _Replacer:
     def __init__(self, mapping: Mapping[Any, Any], touches: Callable[[Term], object]) -> None:
-        self.done, self.touches = dict(mapping), touches
+        self.mapping, self.done, self.touches = mapping, dict(mapping), touches
 
     def visit(self, item: Any) -> Any:
         if isinstance(item, tuple):
@@ -113,7 +114,11 @@ class _Replacer:
         if not isinstance(item, Term) or not self.touches(item):
             return item
         if item not in self.done:
-            self.done[item] = item.rebuild(*map(self.visit, item.parts))
+            if item.bound and not item.bound.isdisjoint(self.mapping):
+                outer = {key: new for key, new in self.mapping.items() if key not in item.bound}
+                self.done[item] = substitute(item, outer)
+            else:
+                self.done[item] = item.rebuild(*map(self.visit, item.parts))
         return self.done[item]
 
 
