@@ -59,7 +59,9 @@ def _allowance(g, x, copies):
     position = g.tensors.index(x)
     moves = np.max([abs(copy.tensors[position].value - x.value) for copy in copies], axis=0)
     most = np.inf if g.outliers else TOLERANCE * abs(x.value[np.isfinite(x.value)]).max(initial=1)
-    return np.fmin(2 * moves, most)
+    # An infinity times a factor so small that noise turns its sign may just as well be NaN.
+    unsettled = np.any([copy.tensors[position].value != x.value for copy in copies], axis=0)
+    return np.where(np.isinf(x.value), np.where(unsettled, np.inf, 0), np.fmin(2 * moves, most))
 
 
 def typed_case(seed):
@@ -111,6 +113,7 @@ def check(case, engine):
                     near = (
                         np.isfinite(actual) & np.isfinite(right) & (abs(actual - right) <= allowed)
                     )
+                near |= np.isinf(right) & np.isinf(allowed) & np.isnan(actual)
                 actual = np.where(near, stored(right), actual)
             np.testing.assert_array_equal(actual, stored(right), f"-O{level}", strict=True)
 

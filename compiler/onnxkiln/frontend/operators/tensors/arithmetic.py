@@ -99,7 +99,8 @@ def _whole_power(x: Value, exponent: Value) -> Value:
     result, square = ops.where(beyond & (abs(x) > 1), ops.constant(0, x.dtype), 1), x
     for shift in range(6):
         result = ops.where(ops.equal(exponent & 1 << shift, 0), result, result * square)
-        square = square * square
+        needed = ops.where(exponent < 2 << shift, 1, square)  # On WebGPU an overflow fails the run.
+        square = needed * needed
     return result
 
 
