@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.evaluate import static
@@ -12,7 +12,7 @@ from onnxkiln_passes.ir.expr import (
     const,
 )
 from onnxkiln_passes.ir.scalars import identity
-from onnxkiln_passes.ir.sizes import Counter, Size
+from onnxkiln_passes.ir.sizes import Counter, Shape, Size
 from onnxkiln_passes.ir.term import substitute
 
 from .intrinsics import accumulated
@@ -48,6 +48,24 @@ def accumulate(
         partials = [_empty_sum_like(e, total) for total in bodies]
         steps(partials, outer * block, sizes.minimum(block, first.extent - outer * block))
         accumulate(e, combine, dict(zip(bodies, partials)), [])
+
+
+def in_blocks(e: ScalarEmitter, sums: Sequence[Load], blocks: Sequence[Size]) -> Iterator[Shape]:
+    """Opens loops over `blocks`, in each of which a tile's `sums` start from zero.
+
+    They are places in one local buffer, and afterwards hold the totals of all the blocks.
+    """
+    buffer, zero = sums[0].buffer, const(0, sums[0].dtype)
+    totals = e.local(buffer.dtype, *static(buffer.shape))
+    for place in sums:
+        e.store(totals[place.index], zero)
+    with e.loops(blocks) as block:
+        yield block
+        for place in sums:
+            e.store(totals[place.index], totals[place.index] + place)
+            e.store(place, zero)
+    for place in sums:
+        e.store(place, totals[place.index])
 
 
 def _empty_sum_like(e: ScalarEmitter, total: Load) -> Load:

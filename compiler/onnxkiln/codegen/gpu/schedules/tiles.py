@@ -13,6 +13,7 @@ from onnxkiln_passes.ir.sizes import Counter, Shape, Size
 
 from ...emit.formulas import loads_in
 from ...emit.lanes import is_dense
+from ...emit.sums import in_blocks
 from ...product import BLOCK_DEPTH, LONG_DEPTH, Product
 from ..emitter import DeviceEmitter
 from ..limits import THREADS
@@ -89,15 +90,10 @@ class Tile:
                 yield stage
             return
         (length,), run = static(sums.shape), BLOCK_DEPTH // depth
-        totals = e.zeros(sums.dtype, length)
-        with e.loop(sizes.ceil_divide(count, run)) as block:
+        cells = [sums[n] for n in range(length)]
+        for (block,) in in_blocks(e, cells, [sizes.ceil_divide(count, run)]):
             with e.loop(sizes.minimum(run, count - block * run)) as stage:
                 yield e.index(block * run + stage, count)
-            for n in range(length):
-                e.store(totals[n], totals[n] + sums[n])
-                e.store(sums[n], const(0, sums.dtype))
-        for n in range(length):
-            e.store(sums[n], totals[n])
 
     def store(self, plan: GpuPlan, sums: Buffer, place: Callable[[Size], Shape]) -> None:
         """Finishes each of a thread's sums, whose row and column in the tile `place` gives."""

@@ -17,6 +17,7 @@ from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...emit.emitter import Emitter
 from ...emit.lanes import lane_of, lanes_in
+from ...emit.sums import in_blocks
 from ...emit.typical_sizes import guess
 from ...instructions.instruction import Instruction, Issue
 from ...instructions.portable import MULTIPLY_ADD
@@ -286,19 +287,10 @@ class Tile:
         *outer, length = depth[: len(depth) - len(inner)]
         stride = BLOCK_DEPTH // int(sizes.interval(sizes.product(inner))[1])
         chains, height, _ = static(sums.shape)
-        cells = list(product(range(chains), range(height), self.columns()))
-        zero = const(0, self.dtype)
-        totals = e.local(self.dtype, chains, height, self.width)
-        for cell in cells:
-            e.store(totals[cell], zero)
-        with e.loops([*outer, sizes.ceil_divide(length, stride)]) as (*lead, block):
+        cells = [sums[cell] for cell in product(range(chains), range(height), self.columns())]
+        for *lead, block in in_blocks(e, cells, [*outer, sizes.ceil_divide(length, stride)]):
             count = e.index(sizes.minimum(stride, length - block * stride), stride + 1)
             yield (*lead, block * stride, *[0] * len(inner)), (*[1] * len(outer), count, *inner)
-            for cell in cells:
-                e.store(totals[cell], totals[cell] + sums[cell])
-                e.store(sums[cell], zero)
-        for cell in cells:
-            e.store(sums[cell], totals[cell])
 
     def in_steps(self, shape: Shape) -> Shape:
         """A shape whose last axis is summed."""
