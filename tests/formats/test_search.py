@@ -2,7 +2,15 @@
 
 import numpy as np
 import onnx.parser
-from formats.engines import MICROSOFT, assert_agrees, each, normal, one_node
+from formats.engines import (
+    MICROSOFT,
+    Reference,
+    assert_agrees,
+    assert_close,
+    each,
+    normal,
+    one_node,
+)
 from onnx import TensorProto, numpy_helper
 
 WORDS, END, PAD = 24, 5, 0
@@ -179,4 +187,11 @@ def test_beam_search(engine, form, seed):
         names = "translate", "transcribe", "start_of_lm", "no_timestamps", "beginning_timestamp"
         attrs |= {f"{name}_token_id": 16 + k for k, name in enumerate(names)} | {"model_type": 2}
     op_type = "WhisperBeamSearch" if form == "whisper" else "BeamSearch"
-    assert_agrees(engine, *search(op_type, inputs, 3 - early, **attrs))
+    model, feeds = search(op_type, inputs, 3 - early, **attrs)
+    ours, theirs = engine(model)(feeds), Reference(model)(feeds)
+    assert_close(ours[:2], theirs[:2])
+    for history, expected in zip(ours[2:], theirs[2:], strict=True):
+        # Past the last step, ONNX Runtime leaves whatever its memory held.
+        steps = np.count_nonzero(history.any((1, 2, 3)))
+        assert steps and history.shape == expected.shape
+        np.testing.assert_allclose(history[:steps], expected[:steps], rtol=2e-5, atol=2e-5)
