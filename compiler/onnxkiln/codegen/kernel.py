@@ -20,6 +20,7 @@ from onnxkiln_passes.ir.term import substitution, walk
 from onnxkiln_passes.ir.text import print_function
 from onnxkiln_passes.ir.ties import offered_ties
 
+from .forms import Form
 from .instructions.byte_sums import best_group
 
 _INDEXING = (primitives.gather, irregular.scatter)  # A scatter is a kernel of its own.
@@ -50,7 +51,9 @@ class Kernel:
         facts = flags if self.byte_group is None else (flags, self.byte_group)
         self.has_designed_filters = self._has_designed_filters()
         designed = " designed" * self.has_designed_filters
-        self.text = f"{facts}{designed}\n{print_function(Function(self.body))}"
+        self.form = Form(node.attrs.get("form", Form.FLOAT32))
+        form = "" if self.form is Form.FLOAT32 else f" {self.form}"
+        self.text = f"{facts}{designed}{form}\n{print_function(Function(self.body))}"
         # For each `Lookup.site`, the model's nodes. Like kernels differ in these.
         self.sites = [node.origins for node in region.nodes if node.op in _INDEXING]
         _number_sites(self.body)

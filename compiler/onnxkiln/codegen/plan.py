@@ -18,6 +18,7 @@ from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_passes.ir.text import print_function
 
 from .emit.emitter import Emitter
+from .forms import Form
 from .kernel import Kernel
 from .target import Target
 
@@ -80,6 +81,7 @@ class KernelPlan(ABC):
     _: KW_ONLY
     chosen: Mapping[str, object] = field(default_factory=dict)  # Knobs that tuning has set.
     schedule: str = ""
+    form: Form = Form.FLOAT32  # The kernel's, if the schedule has taken it.
     knobs: dict[str, tuple[object, Sequence[object]]] = field(default_factory=dict)
     packed: dict[Buffer, Packed] = field(default_factory=dict)
 
