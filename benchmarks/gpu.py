@@ -25,7 +25,7 @@ from torch import nn
 import onnxkiln
 from benchmarks.markdown import Table, figure
 from benchmarks.zoo.exporting import BATCH, export
-from onnxkiln.tools.measure.difference import relative_error
+from onnxkiln.difference import relative_error
 
 # The relative L2 error that is allowed.
 PRECISIONS = {"float32": 1e-4, "float16": 1e-2}

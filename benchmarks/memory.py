@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import onnxkiln
-from onnxkiln.tools.feeds.generate import generate_feeds
+from onnxkiln.feeds.generate import generate_feeds
 from onnxkiln.tools.measure.worker import memory_status
 
 MOST_GROWTH = 1 << 20

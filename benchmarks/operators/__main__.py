@@ -13,8 +13,8 @@ import onnx
 from benchmarks.markdown import Table, figure
 from benchmarks.operators.cases import CASES, SIZES, Case
 from onnxkiln import driver
+from onnxkiln.difference import relative_error
 from onnxkiln.tools.measure.compare import OURS, interleave
-from onnxkiln.tools.measure.difference import relative_error
 from onnxkiln.tools.measure.engine import Engine
 from onnxkiln_runtime import OnnxKilnError
 from onnxkiln_runtime.system import cpu

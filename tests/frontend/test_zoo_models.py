@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.rounding import compare_layers
 from benchmarks.zoo import MAIN_FOLDER, SECOND_FOLDER, main, second
-from onnxkiln.tools.measure.difference import relative_error
+from onnxkiln.difference import relative_error
 
 from .model_runs import compiled, reference
 

@@ -5,7 +5,7 @@ import pytest
 
 import onnxkiln_runtime as rt
 from benchmarks.zoo import main
-from onnxkiln.tools.measure.difference import relative_error
+from onnxkiln.difference import relative_error
 from onnxkiln_runtime.format.artifact import Artifact
 from tests.frontend.model_runs import reference
 from tests.frontend.test_zoo_models import built

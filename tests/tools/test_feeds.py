@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from onnx import numpy_helper
 
-from onnxkiln.tools.feeds.files import read_feeds, write_npz
-from onnxkiln.tools.feeds.fitting import fit_feeds
-from onnxkiln.tools.feeds.generate import generate_feeds
+from onnxkiln.feeds.files import read_feeds, write_npz
+from onnxkiln.feeds.fitting import fit_feeds
+from onnxkiln.feeds.generate import generate_feeds
 from onnxkiln_runtime import OnnxKilnError
 from onnxkiln_runtime.errors import InvalidArgument
 from onnxkiln_runtime.execution.ports import StringTable, to_native

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from onnxkiln.difference import relative_error
 from onnxkiln.tools.measure.compare import compare
-from onnxkiln.tools.measure.difference import relative_error
 from onnxkiln.tools.measure.engine import Engine, EngineError
 
 VECTORS = arrays(np.float64, 5, elements=st.floats(0.01, 100))

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 from onnxkiln.cli.flags import CompileFlags, RunFlags
 from onnxkiln.cli.output import Output, listed_shapes
+from onnxkiln.feeds.files import read_feeds
+from onnxkiln.feeds.fitting import fit_feeds
+from onnxkiln.feeds.generate import guess_sizes, shape_of
 from onnxkiln.ranks import require_ranks
 from onnxkiln.session import InferenceSession, is_artifact
-from onnxkiln.tools.feeds.files import read_feeds
-from onnxkiln.tools.feeds.fitting import fit_feeds
-from onnxkiln.tools.feeds.generate import guess_sizes, shape_of
 from onnxkiln_runtime import OnnxKilnError, SessionOptions
 from onnxkiln_runtime.errors import InvalidArgument
 from onnxkiln_runtime.format.manifest import Port

@@ -8,7 +8,7 @@ from typer import Option
 from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags
 from onnxkiln.cli.loading import open_session, refuse_overwriting, with_feeds
 from onnxkiln.cli.output import Output, duration, table
-from onnxkiln.tools.feeds.files import flatten, write_npz
+from onnxkiln.feeds.files import flatten, write_npz
 from onnxkiln_runtime.format.element_types import name_of
 
 SHOWN_VALUES = 5

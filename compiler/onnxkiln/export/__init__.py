@@ -20,7 +20,7 @@ from onnxkiln_runtime.system.atomic_file import atomic_file
 
 from ..codegen.native.link import SUPPORT, build_library
 from ..codegen.native.systems import system_of
-from ..tools.feeds.generate import guess_sizes, shape_of
+from ..feeds.generate import guess_sizes, shape_of
 
 SOURCES = Path(__file__).with_name("sources")
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln.driver import Generator
+from onnxkiln.feeds.files import read_feeds
+from onnxkiln.feeds.fitting import fit_feeds
 from onnxkiln.frontend.reading.files import Model
 from onnxkiln.options import CompileOptions
 from onnxkiln.records.file import Hardware, device_name
 from onnxkiln.records.matching import kernel_nodes
-from onnxkiln.tools.feeds.files import read_feeds
-from onnxkiln.tools.feeds.fitting import fit_feeds
 
 from . import jobs
 from .building import Builder

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 import onnxkiln_runtime
+from onnxkiln.difference import relative_error
 from onnxkiln.records.file import device_name
-from onnxkiln.tools.measure.difference import relative_error
 from onnxkiln_runtime import InferenceSession, SessionOptions
 from onnxkiln_runtime.api import providers
 from onnxkiln_runtime.api.custom_ops import CustomOp, numpy_op

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln.tools.measure.difference import relative_error
+from onnxkiln.difference import relative_error
 from onnxkiln.tools.measure.engine import Engine, EngineError
 
 OURS = "onnxkiln"

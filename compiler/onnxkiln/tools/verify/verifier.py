@@ -9,9 +9,9 @@ from typing import Any
 from onnx import TensorProto
 
 from onnxkiln import driver
+from onnxkiln.difference import relative_error
+from onnxkiln.feeds.files import write_npz
 from onnxkiln.options import CompileOptions
-from onnxkiln.tools.feeds.files import write_npz
-from onnxkiln.tools.measure.difference import relative_error
 from onnxkiln.tools.verify.blame import guilty_stage
 from onnxkiln.tools.verify.parts import Whole
 from onnxkiln.tools.verify.reference import Reference

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, TypeVar
 
-from onnxkiln.tools.feeds.generate import SAMPLE_RATE, generate_feeds, guess_sizes, shape_of
+from onnxkiln.feeds.generate import SAMPLE_RATE, generate_feeds, guess_sizes, shape_of
 from onnxkiln_runtime.errors import InvalidArgument, RuntimeException
 from onnxkiln_runtime.format.manifest import Port
 
