@@ -49,6 +49,8 @@ class Target:
             features.append("+prfchw")
         if "avx512f" in self.features:  # LLVM would turn scalar loads into slower gathers.
             features.append("+prefer-no-gather")
+        if {"avx512vnni", "avxvnni"} & {*self.features}:  # LLVM would split `vpdpwssd` in two.
+            features.append("+fast-dpwssd")
         return {"mtriple": self.triple, "mcpu": self.cpu, "mattr": features, "opt-level": opt_level}
 
 

@@ -49,7 +49,7 @@ SDOT = Instruction(
     right=I8,
     sums=I32,
     depth=4,
-    time=0.5,
+    time=0.375,
 )
 SMMLA = Instruction(
     "smmla",
@@ -61,7 +61,7 @@ SMMLA = Instruction(
     depth=4,
     steps=2,
     rows=2,
-    time=0.25,
+    time=0.1875,
     spare_registers=2,
     registers_a_vector=2,
     pack=_pair_columns,

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from onnxkiln_passes.ir.dtypes import Array, DType
+from onnxkiln_passes.ir.dtypes import F32, Array, DType
 from onnxkiln_passes.ir.expr import Expr, Load
 
 from ..emit.emitter import Emitter
@@ -46,7 +46,7 @@ class Instruction:
     rows: int = 1
 
     # Its cost.
-    time: float = 1.0  # Of one product, against an int16 one. A float's is not compared.
+    time: float = 1.0  # Of one product, against `pmaddwd` and its sum.
     spare_registers: int = 1
     registers_a_sum: int = 1
     registers_a_vector: int = 1  # For a vector of the right operand's columns.
@@ -56,6 +56,7 @@ class Instruction:
     # Its packing: of `[steps, columns, depth]` weights, and of the sums, to its layout and back.
     pack: Callable[[Array], Array] = lambda weights: weights
     shuffle_sums: Callable[[Emitter, Sums], None] = lambda _, __: None
+    to_float: Callable[[Expr], Expr] = lambda word: word.astype(F32)  # Of a word of sums.
     one_step: Instruction | None = None  # Takes a step on its own, if an issue is several.
 
 

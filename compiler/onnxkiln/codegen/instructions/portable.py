@@ -10,6 +10,7 @@ from .instruction import Instruction, outer_product
 MULTIPLY_ADD = Instruction(
     "multiply_add",
     outer_product(lambda left, right, total, _: multiply_add(left, right, total)),
+    time=1.5,
     unroll=4,
 )
 PAIRS = Instruction(
@@ -19,6 +20,7 @@ PAIRS = Instruction(
     right=I16,
     sums=I32,
     depth=2,
+    time=2,
     spare_registers=2,
     needs_prefetch=False,
 )

@@ -21,8 +21,12 @@ _PAIR_OF_ONES = 0x0001_0001
 
 
 def _pmaddwd(left: Expr, right: Expr, total: Expr, lanes: int) -> Expr:
-    """Where the CPU has VNNI, LLVM joins this and its sum into `vpdpwssd`."""
     return total + intrinsic(f"x86.{_PMADDWD[lanes]}", I32, (left, I16), (right, I16))
+
+
+def _vpdpwssd(left: Expr, right: Expr, total: Expr, lanes: int) -> Expr:
+    name = f"x86.avx512.vpdpwssd.{32 * lanes}"
+    return intrinsic(name, I32, (total, I32), (left, I16), (right, I16))
 
 
 def _vpdpbusd(left: Expr, right: Expr, total: Expr, lanes: int) -> Expr:
@@ -45,7 +49,9 @@ def _sum_in_16_bits(steps: int, e: Emitter, issue: Issue) -> None:
                     e.store(total, _pmaddwd(narrow[total], ones, total, issue.lanes))
 
 
-PMADDWD = replace(PAIRS, name="pmaddwd", emit=outer_product(_pmaddwd), features=frozenset({X86}))
+PMADDWD = replace(
+    PAIRS, name="pmaddwd", emit=outer_product(_pmaddwd), features=frozenset({X86}), time=1
+)
 PMADDUBSW = Instruction(
     "pmaddubsw",
     partial(_sum_in_16_bits, 1),
@@ -72,17 +78,31 @@ PMADDUBSW_RUNS = [
     )
     for steps in (2, 4)
 ]
+_VNNI = frozenset({"avx512vnni"}), frozenset({"avxvnni"})
+VPDPWSSD = [
+    Instruction(
+        "vpdpwssd",
+        outer_product(_vpdpwssd),
+        vnni,
+        left=I16,
+        right=I16,
+        sums=I32,
+        depth=2,
+        time=0.75,
+    )
+    for vnni in _VNNI
+]
 VPDPBUSD = [
     Instruction(
         "vpdpbusd",
         outer_product(_vpdpbusd),
-        frozenset({feature}),
+        vnni,
         left=U8,
         right=I8,
         sums=I32,
         depth=4,
-        time=0.5,
+        time=0.375,
     )
-    for feature in ("avx512vnni", "avxvnni")
+    for vnni in _VNNI
 ]
-INSTRUCTIONS = (PMADDWD, PMADDUBSW, *PMADDUBSW_RUNS, *VPDPBUSD)
+INSTRUCTIONS = (PMADDWD, PMADDUBSW, *PMADDUBSW_RUNS, *VPDPWSSD, *VPDPBUSD)

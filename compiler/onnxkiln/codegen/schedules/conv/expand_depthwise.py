@@ -14,7 +14,7 @@ from ...kernel import flat
 from ...plan import THREADS, Plan, Stage, scratch
 from ..matmul.blocks import Blocks
 from ..matmul.multiplier import Multiplier, has_light_epilogue
-from ..matmul.products import tiled_product
+from ..matmul.rounded import product_in_form
 from .depthwise import Strips, add_depthwise
 
 
@@ -24,7 +24,7 @@ def expand_depthwise(plan: Plan) -> bool:
         return False
     expand, spread = kernel.anchors
     between = spread.operands[0]
-    product = tiled_product(plan, expand)
+    product = product_in_form(plan, expand)
     if not plan.knob("fuse", True, (False, True)):
         whole = plan.temporary(between.dtype, between.count)
         Blocks(plan, product, between).store(whole)
@@ -98,8 +98,8 @@ def expand_depthwise(plan: Plan) -> bool:
         )
 
     pixels, depth = sizes.product(product.rows), sizes.product(product.depth)
-    cycles = tile.cycles(pixels, depth + 4, channels) + strips.cycles
-    flops = 2 * pixels * depth * channels + strips.flops
+    cycles = tile.cycles(pixels, product.timed_steps + 4, channels) + strips.cycles
+    flops = 2 * tile.instruction.depth * pixels * depth * channels + strips.flops
     plan.stages.append(
         Stage(images * bands * product.across, cycles, body, [band_map, *multiplier.scratch], flops)
     )

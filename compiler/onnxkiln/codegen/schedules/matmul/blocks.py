@@ -14,7 +14,7 @@ from ...emit.emitter import Emitter
 from ...emit.typical_sizes import guess
 from ...plan import Plan, Stage, byte_size, scratch
 from .multiplier import Left, Multiplier, has_light_epilogue, prefetch_epilogue
-from .products import TiledProduct, has_dense_rows, is_addressable
+from .products import TiledProduct
 from .split import Share, Split
 
 _FIRST_LEVEL_BYTES = 16 << 10  # The part of that cache which rows may take.
@@ -33,13 +33,8 @@ class Blocks:
         self.rows, self.depth = sizes.product(product.rows), sizes.product(product.depth)
         weight_bytes = guess(byte_size(product.right.stream)) // max(1, matrices)
         # A left operand that must be computed is best computed by each task, just before its use.
-        needs_copy = tile.instruction.depth > 1 or not is_addressable(product.left)
-        self.gathers = (
-            needs_copy
-            and not product.overlaps
-            and has_dense_rows(product.left)
-            and product.left.shape[-1] % tile.instruction.depth == 0
-            and plan.knob("gather_rows", weight_bytes <= 4 * cache, (False, True))
+        self.gathers = product.can_gather and plan.knob(
+            "gather_rows", weight_bytes <= 4 * cache, (False, True)
         )
         self.product = product if self.gathers else product.with_addressable_left(plan)
         self.multiplier = Multiplier(
@@ -67,7 +62,7 @@ class Blocks:
             interleaved=self.anchor.op is primitives.conv and weight_bytes * matrices <= cache,
         )
         self.alternates = not near and not far
-        self.block = scratch("block", tile.dtype, self.split.most_rows, self.depth)
+        self.block = scratch("block", tile.dtype, self.split.most_rows, *product.gathered_shape)
         self.turn = scratch("turn", U8, 1)
 
     def store(self, output: Buffer) -> None:
@@ -79,7 +74,7 @@ class Blocks:
     def add_stage(
         self, each_panel: Callable[[Emitter, Share, Size, Multiply], None], *memory: Buffer
     ) -> None:
-        product, tile = self.product, self.product.tile
+        product, tile, zero = self.product, self.product.tile, const(0, self.anchor.result.dtype)
 
         def body(e: Emitter, task: Size) -> None:
             share = self.split.share(e, task)
@@ -100,7 +95,7 @@ class Blocks:
                     next_panel = panel + sizes.select(backwards, -1, 1)
                     for wanted in (panel, next_panel) if self.fetches_rows else ():
                         for j in tile.lines():
-                            store = finish(i, j, wanted * tile.width + j, const(0, tile.dtype))
+                            store = finish(i, j, wanted * tile.width + j, zero)
                             prefetch_epilogue(e, store, (i, share.first_row, share.batch))
 
                 self.multiplier.emit(
@@ -115,7 +110,8 @@ class Blocks:
 
         matrices = sizes.product(product.batch)
         flops = 2 * tile.instruction.depth * matrices * self.rows * self.depth * product.columns
-        cycles = matrices * tile.cycles(self.rows, self.depth + 4, product.columns)
+        cycles = matrices * tile.cycles(self.rows, product.timed_steps + 4, product.columns)
+        cycles += matrices * self.rows * product.gather_cycles * self.gathers
         gathered = [self.block] if self.gathers else []
         buffers = [self.turn, *self.multiplier.scratch, *gathered, *memory]
         self.plan.stages.append(Stage(self.split.tasks, cycles, body, buffers, flops))
@@ -135,16 +131,8 @@ class Blocks:
         return e.read_index(self.turn[0] & 1) * sizes.less(share.rows, 2)
 
     def _gather(self, e: Emitter, share: Share) -> Left:
-        product, tile, block = self.product, self.product.tile, self.block
-        with e.loop(share.rows) as i, e.loops(product.depth[:-1]) as taps:
-            row = tuple(
-                map(e.index, sizes.unravel(share.first_row + i, product.rows), product.rows)
-            )
-
-            def copy(k: Size) -> None:
-                c = tile.elements_of(k)
-                value = product.left[product.window(share.batch, row, (*taps, c))]
-                e.store(block[i, sizes.ravel((*taps, k), product.depth)], tile.joined(e, value, c))
-
-            e.vectors(product.depth[-1], [tile.lanes], copy)
-        return lambda i: lambda k: block[i, sizes.ravel(k, product.depth)]
+        product, block = self.product, self.block
+        with e.loop(share.rows) as i:
+            row = map(e.index, sizes.unravel(share.first_row + i, product.rows), product.rows)
+            product.gather(e, share.batch, tuple(row), lambda k: block[(i, *k)])
+        return lambda i: lambda k: block[(i, *k)]

@@ -12,7 +12,7 @@ from ...product import sole_anchor
 from ..loops import fill
 from .blocks import Blocks
 from .few_rows import add_unpacked, suits_unpacked
-from .products import tiled_product
+from .rounded import product_in_form
 
 
 def matmul(plan: Plan) -> bool:
@@ -46,7 +46,7 @@ def matmul(plan: Plan) -> bool:
             fill(plan, plan.kernel.output, whole)
     if tiled != 0:
         with plan.only_if(tiled):
-            Blocks(plan, tiled_product(plan, node), plan.kernel.result).store(plan.kernel.output)
+            Blocks(plan, product_in_form(plan, node), plan.kernel.result).store(plan.kernel.output)
     return True
 
 
@@ -59,5 +59,5 @@ def conv(plan: Plan) -> bool:
     long_dot_products = columns < 3 and channels >= 8
     if nearly_depthwise or long_dot_products:
         return False
-    Blocks(plan, tiled_product(plan, node), plan.kernel.result).store(plan.kernel.output)
+    Blocks(plan, product_in_form(plan, node), plan.kernel.result).store(plan.kernel.output)
     return True

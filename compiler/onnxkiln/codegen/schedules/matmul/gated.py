@@ -21,7 +21,7 @@ from ...product import sole_anchor
 from ..loops import fill
 from .blocks import Blocks, Multiply
 from .multiplier import prefetch_epilogue
-from .products import tiled_product
+from .rounded import product_in_form
 from .split import Share
 
 _FETCHED_ROWS = 16
@@ -31,7 +31,7 @@ def gated(plan: Plan) -> bool:
     kernel, node = plan.kernel, sole_anchor(plan.kernel, primitives.matmul)
     if not node or not (slices := gate_slices(kernel.body, node.result)):
         return False
-    gates, product = slices[0].operands[0], tiled_product(plan, node)
+    gates, product = slices[0].operands[0], product_in_form(plan, node)
     (columns, units), tile = static([gates.shape[-1], slices[0].result.shape[-1]]), product.tile
     params = {x: kernel.formulas[x] for x in kernel.body.params}
     if units % tile.width or not plan.knob("fuse", True, (False, True)):

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from onnxkiln_passes.ir import primitives, sizes
 from onnxkiln_passes.ir.dtypes import I32
 from onnxkiln_passes.ir.expr import Formula, Load, Lookup, const, grid
 from onnxkiln_passes.ir.graph import Node
-from onnxkiln_passes.ir.sizes import Size
+from onnxkiln_passes.ir.sizes import Shape, Size
 from onnxkiln_passes.ir.term import walk
 
+from ...emit.emitter import Emitter
 from ...emit.formulas import counters_in, loads_in
 from ...emit.lanes import is_dense
 from ...instructions import for_types
@@ -39,6 +41,38 @@ class TiledProduct(Product):
     @property
     def across(self) -> Size:
         return sizes.ceil_divide(self.columns, self.tile.width)
+
+    @property
+    def timed_steps(self) -> Size:
+        """Its depth, for an estimate of its time."""
+        return sizes.product(self.depth)
+
+    @property
+    def can_gather(self) -> bool:
+        """Whether a task can make the rows that it needs, if they cannot be read in place."""
+        run = self.tile.instruction.depth
+        needs_copy = run > 1 or not is_addressable(self.left)
+        whole_words = self.left.shape[-1] % run == 0
+        return needs_copy and not self.overlaps and has_dense_rows(self.left) and whole_words
+
+    @property
+    def gathered_shape(self) -> Shape:
+        return self.depth
+
+    @property
+    def gather_cycles(self) -> Size:
+        """For one row, beyond what a copy costs."""
+        return 0
+
+    def gather(self, e: Emitter, batch: Shape, row: Shape, place: Callable[[Shape], Load]) -> None:
+        with e.loops(self.depth[:-1]) as taps:
+
+            def copy(k: Size) -> None:
+                c = self.tile.elements_of(k)
+                value = self.left[self.window(batch, row, (*taps, c))]
+                e.store(place((*taps, k)), self.tile.joined(e, value, c))
+
+            e.vectors(self.depth[-1], [self.tile.lanes], copy)
 
     def with_addressable_left(self, plan: Plan) -> TiledProduct:
         return dataclasses.replace(

@@ -10,12 +10,13 @@ from itertools import product
 from operator import add
 
 from onnxkiln_passes.ir import sizes
-from onnxkiln_passes.ir.dtypes import DType
+from onnxkiln_passes.ir.dtypes import F32, DType
 from onnxkiln_passes.ir.evaluate import static
 from onnxkiln_passes.ir.expr import Buffer, Expr, const
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...emit.emitter import Emitter
+from ...emit.intrinsics import multiply_add
 from ...emit.lanes import lane_of, lanes_in
 from ...emit.sums import in_blocks
 from ...emit.typical_sizes import guess
@@ -48,6 +49,10 @@ class Operands:
     start: Callable[[Size], Expr] | None = None  # Where a column's sums begin, if not at zero.
     # Opens a loop over further steps, and in it yields each with its right operand, by column.
     further: Callable[[], Iterator[Step]] | None = None
+    # For rounded factors, each column's scale. Then the last axis of the depth is a block, whose
+    # sums are scaled by the word that follows it in each row, and the results are float32.
+    scales: Callable[[Size], Expr] | None = None
+    block_start: Callable[[Shape], Callable[[Size], Expr]] | None = None  # `start`, by block.
 
 
 @dataclass(frozen=True)
@@ -206,7 +211,7 @@ class Tile:
         store: Callable[[Rows], None],
         inline: bool,
     ) -> None:
-        results = e.local(self.dtype, max(heights), self.width)
+        results = e.local(F32 if operands.scales else self.dtype, max(heights), self.width)
 
         def multiply(height: int) -> None:
             for i, sums in zip(range(height), self._multiply(e, number, first, height, operands)):
@@ -246,9 +251,12 @@ class Tile:
         lefts += lefts[-1:] * (height - len(lefts))
         sums = e.local(self.dtype, chains, height, self.width)
         tiles = [[[sums[c, i, j] for j in columns] for i in range(height)] for c in range(chains)]
-        for chain, i, column in product(range(chains), range(height), columns):
-            start = operands.start(column) if operands.start and not chain else const(0, self.dtype)
-            e.store(sums[chain, i, column], start)
+
+        def begin(start: Callable[[Size], Expr] | None) -> None:
+            for chain, i, column in product(range(chains), range(height), columns):
+                value = start(column) if start and not chain else const(0, self.dtype)
+                e.store(sums[chain, i, column], value)
+            instruction.shuffle_sums(e, tiles[0])
 
         def issue(instruction: Instruction, steps: Sequence[Step], chain: int) -> None:
             def left(row: int, step: int) -> Expr:
@@ -259,8 +267,7 @@ class Tile:
 
             instruction.emit(e, Issue(left, right, tiles[chain], self.lanes))
 
-        instruction.shuffle_sums(e, tiles[0])
-        for corner, depth in self._blocks(e, operands.depth, sums):
+        def add_block(corner: Shape, depth: Shape) -> None:
             for unrolled in self.steps(e, depth):
                 places = [tuple(map(add, corner, within)) for within in unrolled]
                 for n in range(0, len(places), instruction.steps):
@@ -268,8 +275,31 @@ class Tile:
                     if operands.prefetch and n % 2 == 0 and height > 1:
                         for k in taken[::2]:
                             operands.prefetch(number, sizes.ravel(k, operands.depth))
-                    issue(instruction, [(k, partial(operands.right, k)) for k in taken], n % chains)
-        instruction.shuffle_sums(e, tiles[0])
+                    chain = n // instruction.steps % chains
+                    issue(instruction, [(k, partial(operands.right, k)) for k in taken], chain)
+            for tile in tiles:
+                instruction.shuffle_sums(e, tile)
+
+        if operands.scales:
+            *blocks, steps = operands.depth
+            totals, is_alone = e.local(F32, height, self.width), sizes.product(blocks) == 1
+            for i, j in product(range(height), columns):
+                e.store(totals[i, j], const(0, F32))
+            with e.loops(blocks) as block:
+                begin(operands.block_start(block) if operands.block_start else None)
+                add_block((*block, 0), (*[1] * len(block), steps))
+                for i, left in enumerate(lefts):
+                    scale = e.let(left((*block, steps)).bitcast(F32))
+                    for j in columns:
+                        parts = (instruction.to_float(sums[c, i, j]) for c in range(chains))
+                        total, part = totals[i, j], reduce(add, parts)
+                        e.store(
+                            total, part * scale if is_alone else multiply_add(part, scale, total)
+                        )
+            return [[totals[i, j] * operands.scales(j) for j in columns] for i in range(height)]
+        begin(operands.start)
+        for corner, depth in self._blocks(e, operands.depth, sums):
+            add_block(corner, depth)
         for step in operands.further() if operands.further else ():
             issue(instruction.one_step or instruction, [step], 0)
         return [[reduce(add, parts) for parts in zip(*rows)] for rows in zip(*tiles)]

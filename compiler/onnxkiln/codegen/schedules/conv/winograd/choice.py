@@ -10,12 +10,13 @@ from itertools import product
 import numpy as np
 
 from onnxkiln_passes.ir import sizes
-from onnxkiln_passes.ir.dtypes import Array
+from onnxkiln_passes.ir.dtypes import I16, I32, Array
 from onnxkiln_passes.ir.evaluate import static
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Size
 
 from ....emit.typical_sizes import guess_sides
+from ....instructions import for_types
 from ....plan import Plan
 from ...matmul.integers import as_bytes
 from .toom_cook import POINT_COUNTS, ToomCook
@@ -115,7 +116,7 @@ def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
     fitting = [axes for axes in every if 1 < math.prod(a.points for a in axes) <= _MOST_POINTS]
     direct = product_cycles(positions, math.prod(lengths) * channels, 1 if exact else 4)
     if bytes_ := as_bytes(plan, node):
-        direct *= bytes_.instruction.time
+        direct *= bytes_.instruction.time / for_types(plan.target, I16, I32).time
     if exact:  # Only the smallest patch needs no fractions but halves.
         fitting = [axes for axes in fitting if all((a.points, a.pieces) == (4, 1) for a in axes)]
     ranked = {_label(a): a for a in sorted(fitting, key=cycles)[:4] if cycles(a) < 1.5 * direct}

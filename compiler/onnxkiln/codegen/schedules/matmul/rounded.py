@@ -1,0 +1,111 @@
+"""A float32 product by constant weights, with both factors rounded."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from onnxkiln_passes.ir import sizes
+from onnxkiln_passes.ir.dtypes import F32, I32
+from onnxkiln_passes.ir.evaluate import static
+from onnxkiln_passes.ir.expr import Load
+from onnxkiln_passes.ir.graph import Node
+from onnxkiln_passes.ir.sizes import Shape, Size
+
+from ...emit.emitter import Emitter
+from ...kernel import flat
+from ...plan import THREADS, Plan, Stage
+from ...product import Product, product_of
+from ..loops import materialize
+from .panels.layout import Panels, Sweep
+from .panels.rounded import arrange_rounded, panel_hooks, panel_length
+from .products import TiledProduct, has_dense_rows, tiled_product
+from .rounding import Rounding
+from .tile import Tile
+
+
+@dataclass(frozen=True)
+class RoundedProduct(TiledProduct):
+    """Its depth ends in blocks and their steps. `left` is float32 until it is made addressable."""
+
+    rounding: Rounding
+
+    @property
+    def gathered_shape(self) -> Shape:
+        return (*self.depth[:-1], self.rounding.steps + 1)
+
+    @property
+    def can_gather(self) -> bool:
+        return not self.overlaps and has_dense_rows(self.left)
+
+    @property
+    def timed_steps(self) -> Size:
+        return sizes.product(self.depth[:-2]) * self.rounding.float_steps
+
+    @property
+    def gather_cycles(self) -> Size:
+        return sizes.product(self.depth[:-2]) * self.rounding.cycles(self.tile.lanes)
+
+    def gather(self, e: Emitter, batch: Shape, row: Shape, place: Callable[[Shape], Load]) -> None:
+        with e.loops(self.depth[:-2]) as taps:
+            self.rounding.round_row(
+                e,
+                lambda c: self.left[self.window(batch, row, (*taps, c))],
+                lambda block, step: place((*taps, block, step)),
+            )
+
+    def with_addressable_left(self, plan: Plan) -> TiledProduct:
+        source = self.left if has_dense_rows(self.left) else materialize(plan, self.left)
+        lead, stored = source.shape[:-1], self.gathered_shape[-2:]
+        rows = sizes.product(lead)
+        words, tasks = (
+            plan.temporary(I32, rows * sizes.product(stored)),
+            sizes.minimum(rows, THREADS),
+        )
+
+        def body(e: Emitter, task: Size) -> None:
+            first, end = (e.index(k * rows // tasks) for k in (task, task + 1))
+            with e.loop(end - first) as i:
+                index = tuple(map(e.index, sizes.unravel(first + i, lead), lead))
+                self.rounding.round_row(
+                    e,
+                    lambda c: source[(*index, c)],
+                    lambda *k: words[sizes.ravel((first + i, *k), (rows, *stored))],
+                )
+
+        plan.stages.append(Stage(tasks, rows * self.rounding.cycles(self.tile.lanes), body))
+        return dataclasses.replace(
+            self,
+            left=flat(words, (*lead, *stored)),
+            window=lambda batch, row, k: (*self.window(batch, row, k[:-1]), k[-1]),
+        )
+
+
+def product_in_form(plan: Plan, node: Node) -> TiledProduct:
+    """Rounded, if the kernel asks for that and the product can be."""
+    product = product_of(node, plan.kernel.operands(node))
+    suits = node.result.dtype is F32 and plan.kernel.is_constant(node.operands[1])
+    if suits and (rounding := Rounding.of(plan, product.depth[-1])):
+        return _rounded(plan, node, product, rounding)
+    return tiled_product(plan, node)
+
+
+def _rounded(plan: Plan, node: Node, product: Product, rounding: Rounding) -> RoundedProduct:
+    layout, (*taps, channels) = product.layout, static(product.depth)
+    depth = (*taps, rounding.blocks, rounding.steps)
+    tile = Tile.choose(plan, I32, layout.columns, math.prod(depth), rounding.instruction)
+    matrices = sizes.product(layout.batch)
+    count = matrices * layout.groups * sizes.ceil_divide(layout.columns, tile.width)
+    shape = (count, panel_length(rounding, math.prod(taps)), tile.width)
+    view = (matrices, math.prod(taps), channels, layout.groups, layout.columns)
+    stream = plan.pack(node.operands[1], I32, shape, arrange_rounded, view, tile.width, rounding)
+    plan.replaced.add((node, 1))
+    plan.form = rounding.form
+
+    def multiply(_: Emitter, panel: Size, rows: Sweep) -> None:
+        rows.in_tiles(**panel_hooks(stream, panel, rounding, tuple(taps)))
+
+    fields = vars(product) | {"depth": depth}
+    return RoundedProduct(**fields, tile=tile, right=Panels(stream, multiply), rounding=rounding)

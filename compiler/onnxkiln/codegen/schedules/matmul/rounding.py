@@ -1,0 +1,188 @@
+"""Rounds the factors of a float32 product, so that a cheaper instruction can multiply them.
+
+The depth is cut into blocks. A row has a scale for each block, found as the model runs, and a
+column has one for all. They are chosen so that no block's sum can overflow, whatever the input:
+bytes by their largest value, and the rest by their length, which by Cauchy-Schwarz bounds a sum.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxkiln_passes.ir import scalars
+from onnxkiln_passes.ir.dtypes import BF16, F16, F32, I8, I16, I32, U8, Array, DType
+from onnxkiln_passes.ir.expr import Buffer, Expr, Load, apply, const, reduce, when
+from onnxkiln_passes.ir.sizes import Size
+
+from ...emit.emitter import Emitter
+from ...emit.intrinsics import multiply_add
+from ...emit.lanes import lanes_in
+from ...forms import Form
+from ...instructions import available
+from ...instructions.instruction import Instruction
+from ...instructions.portable import MULTIPLY_ADD
+from ...plan import Plan
+
+
+class _Format(NamedTuple):
+    dtype: DType
+    row_size: float  # What a row's block is scaled to.
+    column_size: float
+    longest_block: int
+
+
+# The sizes leave room for what rounding adds.
+_FORMATS = {
+    Form.INT16: _Format(I16, 32750, 65500, 384),
+    Form.INT8: _Format(I8, 127, 127, 768),
+    Form.BFLOAT16: _Format(BF16, 1, 1, 1024),
+    Form.FLOAT16: _Format(F16, 128, 256, 128),
+}
+_LEAST_DEPTH = 16
+_NARROW_COLUMN_SIZE = 64  # Two products of a byte by this fit 16 bits.
+_BLOCK_END_STEPS = 4  # What it costs to scale a block's sums.
+_BLOCK_CYCLES, _VECTOR_CYCLES = 20, 4  # What it costs to round.
+
+_ORDINARY = 2.0**40  # A block whose size is further than this from 1 is rescaled first.
+_HEADROOM = 2.0**16  # Moved from the rows' scales to the columns', so that no total overflows.
+_TO_INTEGER = 1.5 * 2**23  # Adding it leaves the nearest integer in a float's low bits.
+BYTE_OFFSET = 128  # Where an instruction's left bytes are unsigned.
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """A rounded block is `steps` words, and then its scale's bits."""
+
+    form: Form
+    instruction: Instruction
+    depth: int
+    blocks: int
+    steps: int
+
+    @staticmethod
+    def of(plan: Plan, depth: Size) -> Rounding | None:
+        """For the kernel's form, if that is one which this target has an instruction for."""
+        form = plan.kernel.form
+        if form not in _FORMATS or not isinstance(depth, int) or depth < _LEAST_DEPTH:
+            return None
+        dtype, *_, longest = _FORMATS[form]
+        fitting = [x for x in available(plan.target) if x.right is dtype and x.narrow_steps < 2]
+        if not (best := min(fitting, key=lambda each: each.time, default=None)):
+            return None
+
+        def steps(blocks: int) -> int:
+            return math.ceil(depth / (blocks * best.depth * best.steps)) * best.steps
+
+        def price(blocks: int) -> tuple[bool, int]:
+            return blocks * steps(blocks) * best.depth != depth, blocks
+
+        fewest = math.ceil(depth / longest)
+        blocks = min(range(fewest, 2 * fewest), key=price)
+        return Rounding(form, best, depth, blocks, steps(blocks))
+
+    @property
+    def length(self) -> int:
+        return self.steps * self.instruction.depth
+
+    @property
+    def is_offset(self) -> bool:
+        return self.instruction.left is U8
+
+    @property
+    def float_steps(self) -> int:
+        """As many steps of a float32 product take the time of this one's depth."""
+        step = self.instruction.depth * self.instruction.time / MULTIPLY_ADD.time
+        return round(self.blocks * (self.steps * step + _BLOCK_END_STEPS))
+
+    def cycles(self, lanes: int) -> int:
+        """To round one row."""
+        return self.blocks * (_BLOCK_CYCLES + _VECTOR_CYCLES * math.ceil(self.length / lanes))
+
+    def round_row(
+        self, e: Emitter, element: Callable[[Size], Expr], place: Callable[[Size, Size], Load]
+    ) -> None:
+        """`place` takes a block and a step."""
+        lanes, run = e.target.lanes(), self.instruction.depth
+        values, unit, size = e.local(F32, self.length), e.local(F32, 1)[0], e.local(F32, 1)[0]
+        with e.loop(self.blocks) as block:
+
+            def stage(k: Size) -> None:
+                at = block * self.length + k
+                e.store(values[k], when([self.depth - 1 - at], element(at), const(0, F32)))
+
+            e.vectors(self.length, [lanes], stage)
+            e.store(unit, const(1 / _HEADROOM, F32))
+            e.store(size, self._size(values))
+            with e.when(~((size > 1 / _ORDINARY) & (size < _ORDINARY))):
+                e.store(unit, _divide_by_largest(e, values) / _HEADROOM)
+                e.store(size, apply("max", self._size(values), 2.0**-24))
+            row_size = _FORMATS[self.form].row_size
+            gain = e.let(row_size / size)
+
+            def store(step: Size, words: int) -> None:
+                rounded = self._rounded(values[run * step + lanes_in(run * words)], gain)
+                e.store(
+                    place(block, step + lanes_in(words)), e.reinterpret(rounded, run * words, I32)
+                )
+
+            words = 2 * lanes // run
+            whole, rest = divmod(self.steps, words)
+            if whole:
+                with e.loop(whole) as number:
+                    store(number * words, words)
+            if rest:
+                store(whole * words, rest)
+            e.store(place(block, self.steps), (size * (1 / row_size) * unit).bitcast(I32))
+
+    def _size(self, values: Buffer) -> Expr:
+        if self.form is Form.INT8:
+            return _largest(values)
+        return apply("sqrt", reduce("add", values.shape, (), lambda k: values[k] * values[k]))
+
+    def _rounded(self, value: Expr, gain: Expr) -> Expr:
+        dtype = _FORMATS[self.form].dtype
+        if dtype.is_integer:
+            shift = _TO_INTEGER + BYTE_OFFSET * self.is_offset
+            return multiply_add(value, gain, shift).bitcast(I32).astype(dtype)
+        return (value * gain).astype(dtype)
+
+    def round_columns(self, blocks: Array) -> tuple[Array, Array]:
+        """Of `[..., blocks, length, columns]`: the rounded values, and each column's scale."""
+        dtype, _, limit, _ = _FORMATS[self.form]
+        with np.errstate(all="ignore"):
+            largest = np.abs(blocks).max((-3, -2), keepdims=True)
+            units = blocks / np.maximum(largest, np.finfo(np.float32).tiny)
+            if dtype is I8:
+                gain = np.float32(_NARROW_COLUMN_SIZE if self.instruction.narrow_steps else limit)
+            else:
+                squares = np.einsum("...kc,...kc->...c", units, units).max(-2)[..., None, None, :]
+                gain = limit / np.sqrt(np.maximum(squares, 1))
+                gain = np.minimum(gain, np.float32(I16.limits[1]))
+            units *= gain
+            rounded = scalars.convert(np.rint(units) if dtype.is_integer else units, F32, dtype)
+            scales = np.where(np.isfinite(largest), largest * (_HEADROOM / gain), np.nan)
+        return rounded, scales[..., 0, 0, :].astype(np.float32)
+
+
+def _largest(values: Buffer) -> Expr:
+    """The largest magnitude, or NaN. Integers compare faster."""
+    bits = reduce("max", values.shape, (), lambda k: values[k].bitcast(I32) & I32.limits[1])
+    return bits.bitcast(F32)
+
+
+def _divide_by_largest(e: Emitter, values: Buffer) -> Expr:
+    """Returns the divisor. Infinities become 1 and -1, so that their sums keep their signs."""
+    largest = e.let(apply("max", _largest(values), float(np.finfo(np.float32).tiny)))
+
+    def divide(k: Size) -> None:
+        x = values[k]
+        sign = apply("max", apply("min", x, 1), -1)
+        e.store(x, apply("select", abs(x) < math.inf, x / largest, sign))
+
+    e.vectors(values.shape[0], [e.target.lanes()], divide)
+    return largest
