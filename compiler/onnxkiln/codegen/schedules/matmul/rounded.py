@@ -53,7 +53,7 @@ class RoundedProduct(TiledProduct):
             self.rounding.round_row(
                 e,
                 lambda c: self.left[self.window(batch, row, (*taps, c))],
-                lambda block, step: place((*taps, block, step)),
+                lambda k: place((*taps, *k)),
             )
 
     def with_addressable_left(self, plan: Plan) -> TiledProduct:
@@ -72,7 +72,7 @@ class RoundedProduct(TiledProduct):
                 self.rounding.round_row(
                     e,
                     lambda c: source[(*index, c)],
-                    lambda *k: words[sizes.ravel((first + i, *k), (rows, *stored))],
+                    lambda k: words[sizes.ravel((first + i, *k), (rows, *stored))],
                 )
 
         plan.stages.append(Stage(tasks, rows * self.rounding.cycles(self.tile.lanes), body))

@@ -17,7 +17,7 @@ import numpy as np
 from onnxkiln_passes.ir import scalars
 from onnxkiln_passes.ir.dtypes import BF16, F16, F32, I8, I16, I32, U8, Array, DType
 from onnxkiln_passes.ir.expr import Buffer, Expr, Load, apply, const, reduce, when
-from onnxkiln_passes.ir.sizes import Size
+from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...emit.emitter import Emitter
 from ...emit.intrinsics import multiply_add
@@ -104,7 +104,7 @@ class Rounding:
         return self.blocks * (_BLOCK_CYCLES + _VECTOR_CYCLES * math.ceil(self.length / lanes))
 
     def round_row(
-        self, e: Emitter, element: Callable[[Size], Expr], place: Callable[[Size, Size], Load]
+        self, e: Emitter, element: Callable[[Size], Expr], place: Callable[[Shape], Load]
     ) -> None:
         """`place` takes a block and a step."""
         lanes, run = e.target.lanes(), self.instruction.depth
@@ -127,7 +127,7 @@ class Rounding:
             def store(step: Size, words: int) -> None:
                 rounded = self._rounded(values[run * step + lanes_in(run * words)], gain)
                 e.store(
-                    place(block, step + lanes_in(words)), e.reinterpret(rounded, run * words, I32)
+                    place((block, step + lanes_in(words))), e.reinterpret(rounded, run * words, I32)
                 )
 
             words = 2 * lanes // run
@@ -137,7 +137,7 @@ class Rounding:
                     store(number * words, words)
             if rest:
                 store(whole * words, rest)
-            e.store(place(block, self.steps), (size * (1 / row_size) * unit).bitcast(I32))
+            e.store(place((block, self.steps)), (size * (1 / row_size) * unit).bitcast(I32))
 
     def _size(self, values: Buffer) -> Expr:
         if self.form is Form.INT8:

@@ -16,9 +16,11 @@ from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Size
 
 from ....emit.typical_sizes import guess_sides
+from ....forms import Form
 from ....instructions import for_types
 from ....plan import Plan
 from ...matmul.integers import as_bytes
+from ...matmul.rounding import Rounding
 from .toom_cook import POINT_COUNTS, ToomCook
 
 _MOST_POINTS = 36  # Larger patches lose too much accuracy.
@@ -91,6 +93,12 @@ def _options(length: int, stride: int, dilation: int) -> Iterator[Axis]:
                 yield axis
 
 
+def patch_rounding(plan: Plan, node: Node, depth: int) -> Rounding | None:
+    """The transforms magnify errors, so only the most accurate form is of use."""
+    suits = node.result.dtype.is_float and plan.kernel.form is Form.INT16
+    return Rounding.of(plan, depth) if suits else None
+
+
 def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
     *lengths, channels, columns = static(node.operands[1].shape)
     batch, *space, _ = node.result.shape
@@ -98,23 +106,30 @@ def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
     images, extents = batch if isinstance(batch, int) else 1, guess_sides(space)
     positions = images * math.prod(extents)
 
-    def product_cycles(rows: int, depth: int, itemsize: int = 2 if exact else 4) -> float:
+    def product_cycles(rows: int, steps: int, itemsize: int = 2 if exact else 4) -> float:
         steps_a_cycle = 3 if exact else 2
-        arithmetic = rows * depth * math.ceil(columns / lanes) / steps_a_cycle
-        memory = itemsize * depth * columns / _BYTES_A_CYCLE
+        arithmetic = rows * steps * math.ceil(columns / lanes) / steps_a_cycle
+        memory = itemsize * steps * columns / _BYTES_A_CYCLE
         return max(arithmetic, memory) + _NOT_OVERLAPPED * min(arithmetic, memory)
 
     def cycles(axes: Sequence[Axis]) -> float:
         rows = images * math.prod(static([axis.patches(n) for axis, n in zip(axes, extents)]))
         depth = channels * math.prod(axis.pieces for axis in axes)
         vectors = math.ceil(depth / lanes) + math.ceil(columns / lanes)
-        each_point = product_cycles(rows, depth) + rows * vectors * _TRANSFORM_CYCLES
+        rounding = patch_rounding(plan, node, depth)
+        each_point = product_cycles(rows, rounding.float_steps if rounding else depth)
+        each_point += rows * vectors * _TRANSFORM_CYCLES
+        each_point += rows * rounding.cycles(lanes) if rounding else 0
         copying = positions * depth if copies_phases(axes, channels, lanes) else 0
         return math.prod(axis.points for axis in axes) * each_point + copying
 
     every = product(*map(_options, lengths, node.attrs["strides"], node.attrs["dilations"]))
     fitting = [axes for axes in every if 1 < math.prod(a.points for a in axes) <= _MOST_POINTS]
-    direct = product_cycles(positions, math.prod(lengths) * channels, 1 if exact else 4)
+    rounding = None if exact else Rounding.of(plan, channels)
+    if rounding and not patch_rounding(plan, node, channels):
+        return None
+    steps = math.prod(lengths) * (rounding.float_steps if rounding else channels)
+    direct = product_cycles(positions, steps, 1 if exact else 4)
     if bytes_ := as_bytes(plan, node):
         direct *= bytes_.instruction.time / for_types(plan.target, I16, I32).time
     if exact:  # Only the smallest patch needs no fractions but halves.

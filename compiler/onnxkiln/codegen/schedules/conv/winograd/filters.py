@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 
 from onnxkiln_passes.ir import sizes
-from onnxkiln_passes.ir.dtypes import Array
-from onnxkiln_passes.ir.evaluate import static
-from onnxkiln_passes.ir.expr import Load
-from onnxkiln_passes.ir.graph import Node
-from onnxkiln_passes.ir.sizes import Size
+from onnxkiln_passes.ir.dtypes import F32, I32, Array
+from onnxkiln_passes.ir.expr import Buffer, Load
+from onnxkiln_passes.ir.graph import Node, Value
+from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ....emit.emitter import Emitter
 from ....emit.typical_sizes import guess
 from ....plan import Plan, scratch
 from ...matmul.panels.layout import arrange_panels
+from ...matmul.panels.rounded import panel_hooks, panel_length, round_panels
+from ...matmul.rounding import Rounding
 from ...matmul.split import prefetcher
 from ...matmul.tile import Operands, Rows, Tile
 from .choice import Axis
@@ -29,29 +31,32 @@ _SKEW = 16  # Spare elements that keep the planes out of each other's cache sets
 class Filters:
     """`patch` and `product` say where a task keeps its numbers."""
 
-    def __init__(self, plan: Plan, node: Node, axes: Sequence[Axis], tile: Tile) -> None:
-        self.plan, self.tile = plan, tile
-        *_, channels, columns = static(node.operands[1].shape)
+    def __init__(
+        self, plan: Plan, node: Node, axes: Sequence[Axis], tile: Tile, steps: int
+    ) -> None:
+        """Each point of a patch takes `steps` elements of the tile's type."""
+        self.plan, self.tile, self.steps, self.timed_steps = plan, tile, steps, steps
         self.points = math.prod(axis.points for axis in axes)
-        self.depth = channels * math.prod(axis.pieces for axis in axes) // tile.instruction.depth
-        self.across = guess(sizes.ceil_divide(columns, tile.width))
-        self.bytes = 4 * self.across * self.points * self.depth * tile.width
+        self.across = guess(sizes.ceil_divide(node.result.shape[-1], tile.width))
+        self.bytes = 4 * self.across * self.points * steps * tile.width
         self.block = tile.rows * plan.knob(
             "block_tiles", self._tiles_a_block(), (1, 2, 3, 4, 6, 9, 12)
         )
-        self.patches = scratch("patches", tile.dtype, self.points, self.block * self.depth + _SKEW)
+        self.patches = scratch("patches", tile.dtype, self.points, self.block * steps + _SKEW)
         self.products = scratch(
-            "products", tile.dtype, self.points, self.block * tile.width + _SKEW
+            "products", node.result.dtype, self.points, self.block * tile.width + _SKEW
         )
-        shape = (self.across * self.points, self.depth, tile.width)
-        self.transformed = plan.pack(
-            node.operands[1], tile.dtype, shape, arrange_transformed, tuple(axes), tile.width
-        )
+        self.scratch = [self.patches, self.products]
+        self.transformed = self._pack(node.operands[1], tuple(axes))
+
+    def _pack(self, w: Value, axes: tuple[Axis, ...]) -> Buffer:
+        shape = (self.across * self.points, self.steps, self.tile.width)
+        return self.plan.pack(w, self.tile.dtype, shape, arrange_transformed, axes, self.tile.width)
 
     def _tiles_a_block(self) -> int:
         """Larger filters need more rows to pay for reading them."""
         cache = self.plan.target.cache_bytes
-        tile_bytes = 4 * self.points * self.tile.rows * self.depth
+        tile_bytes = 4 * self.points * self.tile.rows * self.steps
         if self.bytes <= cache // 3:
             return max(1, (24 << 10) // tile_bytes)
         if self.bytes <= 2 * cache:
@@ -59,7 +64,10 @@ class Filters:
         return 6 if self.bytes <= 8 * cache else 9
 
     def patch(self, point: Size, row: Size, step: Size) -> Load:
-        return self.patches[point, row * self.depth + step]
+        return self.patches[point, row * self.steps + step]
+
+    def finish_patch(self, e: Emitter, row: Size) -> None:
+        """Called once all of a row's `patch` is stored."""
 
     def product(self, point: Size, row: Size, column: Size) -> Load:
         return self.products[point, row * self.tile.width + column]
@@ -68,20 +76,64 @@ class Filters:
         tile, far = self.tile, self.bytes > self.plan.target.cache_bytes // 3
         with e.loop(self.points) as point:
             number = panel * self.points + point
-            operands = Operands(
-                (self.depth,),
-                lambda i: lambda k: self.patch(point, i, k[0]),
-                lambda k, column: self.transformed[number, k[0], column],
-                prefetcher(e, self.transformed, number + 1, rows, self.depth, tile)
-                if far
-                else None,
-            )
+            operands = self._operands(point, number)
+            if far:
+                depth = sizes.product(operands.depth)
+                ahead = prefetcher(e, self.transformed, number + 1, rows, depth, tile)
+                operands = replace(operands, prefetch=ahead)
 
             def store(some: Rows) -> None:
                 for (row, sums), column in product(some, tile.columns()):
                     e.store(self.product(point, row, column), sums(column))
 
             tile.sweep(e, rows, all_rows, operands, store)
+
+    def _operands(self, point: Size, number: Size) -> Operands:
+        return Operands(
+            (self.steps,),
+            lambda i: lambda k: self.patch(point, i, k[0]),
+            lambda k, column: self.transformed[number, k[0], column],
+        )
+
+
+class RoundedFilters(Filters):
+    """Each point of each patch has its own scales, and so has each point of a filter."""
+
+    def __init__(
+        self, plan: Plan, node: Node, axes: Sequence[Axis], tile: Tile, rounding: Rounding
+    ) -> None:
+        self.rounding, plan.form = rounding, rounding.form
+        super().__init__(plan, node, axes, tile, rounding.blocks * (rounding.steps + 1))
+        self.timed_steps = rounding.float_steps
+        self.unrounded = scratch("unrounded", F32, self.points, rounding.depth + _SKEW)
+        self.scratch.append(self.unrounded)
+
+    def _pack(self, w: Value, axes: tuple[Axis, ...]) -> Buffer:
+        shape = (self.across * self.points, panel_length(self.rounding, 1), self.tile.width)
+        return self.plan.pack(w, I32, shape, arrange_rounded, axes, self.tile.width, self.rounding)
+
+    def patch(self, point: Size, row: Size, step: Size) -> Load:
+        return self.unrounded[point, step]
+
+    def finish_patch(self, e: Emitter, row: Size) -> None:
+        with e.loop(self.points) as point:
+            self.rounding.round_row(e, lambda k: self.unrounded[point, k], self._words(point, row))
+
+    def _words(self, point: Size, row: Size) -> Callable[[Shape], Load]:
+        stored = (self.block, self.rounding.blocks, self.rounding.steps + 1)
+        return lambda k: self.patches[point, sizes.ravel((row, *k), stored)]
+
+    def _operands(self, point: Size, number: Size) -> Operands:
+        return Operands(
+            (self.rounding.blocks, self.rounding.steps),
+            lambda i: self._words(point, i),
+            **panel_hooks(self.transformed, number, self.rounding, ()),
+        )
+
+
+def arrange_rounded(w: Array, axes: Sequence[Axis], width: int, rounding: Rounding) -> Array:
+    panels = arrange_transformed(w, axes, width)
+    return round_panels(panels.reshape(-1, 1, rounding.depth, width), rounding)
 
 
 def arrange_transformed(w: Array, axes: Sequence[Axis], width: int) -> Array:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from onnxkiln_passes.ir import primitives, sizes
-from onnxkiln_passes.ir.dtypes import BOOL, F32, DType
+from onnxkiln_passes.ir.dtypes import BOOL, F32, I32, DType
 from onnxkiln_passes.ir.expr import Expr, Formula, Load, const, grid, when, within
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
@@ -23,10 +23,10 @@ from ...loops import materialize
 from ...matmul.products import has_dense_rows
 from ...matmul.split import Split
 from ...matmul.tile import Tile
-from .choice import Axis, copies_phases
+from .choice import Axis, copies_phases, patch_rounding
 from .direct import Direct
 from .evenness import is_even
-from .filters import Filters
+from .filters import Filters, RoundedFilters
 from .toom_cook import ToomCook
 
 _REREAD_COST = 10  # An input whose formula costs more is computed once, by an earlier stage.
@@ -52,10 +52,18 @@ class Patches:
         dtype = node.result.dtype
         self.exact = dtype is not F32
         depth = node.operands[1].shape[-2] * math.prod(axis.pieces for axis in axes)
-        instruction = for_types(plan.target, node.operands[0].dtype, dtype)
-        self.tile = Tile.choose(plan, dtype, self.columns, depth, instruction)
         self.grid = (batch, *(axis.patches(size) for axis, size in zip(self.axes, self.space)))
-        self.filters = Filters(plan, node, self.axes, self.tile)
+        self.depth = guess(depth)
+        # The transforms and the direct path use `tile`, even if the filters' one is rounded.
+        instruction = for_types(plan.target, node.operands[0].dtype, dtype)
+        if rounding := patch_rounding(plan, node, self.depth):
+            tile = Tile.choose(plan, I32, self.columns, depth, rounding.instruction)
+            self.filters: Filters = RoundedFilters(plan, node, axes, tile, rounding)
+            self.tile = replace(tile, dtype=dtype, instruction=instruction)
+        else:
+            self.tile = Tile.choose(plan, dtype, self.columns, depth, instruction)
+            self.filters = Filters(plan, node, axes, self.tile, self.depth // instruction.depth)
+        self.rounding_cycles = rounding.cycles(self.tile.lanes) if rounding else 0
         self.input = self._input()
         self.direct = None if self.exact else Direct(plan, node, axes, self.tile)
         self.even = scratch("even", BOOL, self.filters.block)
@@ -81,7 +89,7 @@ class Patches:
         split = materialize(
             self.plan, Formula(F32, (x.shape[0], *space, *pieces, x.shape[-1]), element_at)
         )
-        joined = primitives.reshape.define(split, shape=(x.shape[0], *space, self.filters.depth))
+        joined = primitives.reshape.define(split, shape=(x.shape[0], *space, self.depth))
         return _Input(joined, (0,) * len(space), plain)
 
     def add_stage(self) -> None:
@@ -97,22 +105,20 @@ class Patches:
                 if self.direct:
                     e.store(self.even[row], self._is_even(e, corner))
                 self._transform_input(e, row, corner)
+                self.filters.finish_patch(e, row)
             with e.loop(panels) as step:
                 panel = e.index(first_panel + step, self.filters.across)
                 self.filters.multiply(e, panel, rows, count)
                 with e.loop(rows) as row:
                     self._finish(e, row, self._corner(e, first + row), panel)
 
-        cycles = self.filters.points * tile.cycles(count, self.filters.depth + 8, self.columns)
-        flops = (
-            2
-            * tile.instruction.depth
-            * self.filters.points
-            * count
-            * self.filters.depth
-            * self.columns
+        rows = self.filters.points * count
+        cycles = self.filters.points * tile.cycles(
+            count, self.filters.timed_steps + 8, self.columns
         )
-        memory = [self.filters.patches, self.filters.products]
+        cycles += rows * self.rounding_cycles
+        flops = 2 * rows * self.depth * self.columns
+        memory = [*self.filters.scratch]
         memory += [self.even, self.direct.pixels] if self.direct else []
         self.plan.stages.append(Stage(split.tasks, cycles, body, memory, flops))
 
