@@ -73,7 +73,7 @@ def compile(
         kernels=program.kernels,
         cached=program.cached,
         cpu=generator.backend.target.cpu,
-        features=generator.backend.target.features,
+        features=program.features,
         pass_seconds=pass_seconds,
         records=matches,
     )
@@ -152,7 +152,7 @@ def _manifest(
             "kind": options.target,
             "triple": target.triple,
             "cpu": target.cpu,
-            "features": target.features,
+            "features": program.features,
         },
         options={
             "opt_level": options.opt_level,

@@ -31,17 +31,18 @@ class Program:
     messages: Sequence[str]
     kernels: int
     cached: int
+    features: Sequence[str]  # What its code needs of the CPU.
     device: dict[str, Any] = field(default_factory=dict)  # As the manifest's.
 
 
 def build(host: Host, progress: Progress) -> Program:
     steps, target = host.steps, host.steps.target
     with tempfile.TemporaryDirectory(prefix="onnxkiln-") as folder:
-        with closing(ObjectFiles(target, Path(folder))) as objects:
-            objects.add_host(host.function, [*host.generate(), steps.dispatcher()])
+        with closing(ObjectFiles(Path(folder))) as objects:
+            objects.add_host(host.function, target, [*host.generate(), steps.dispatcher()])
             cached, total = 0, len(steps.kernels) + 1
             for name, plan, _ in steps.kernels.values():
-                cached += objects.add(name, partial(launcher.functions, name, plan))
+                cached += objects.add(name, plan.target, partial(launcher.functions, name, plan))
                 progress("Compiling kernels", sum(job.done() for job in objects.jobs), total)
             paths = []
             for job in objects.jobs:
@@ -51,4 +52,8 @@ def build(host: Host, progress: Progress) -> Program:
         code = link(paths, target.triple)
     messages = list(map(str, host.messages))
     kernels = len(steps.kernels)
-    return Program(code, steps.weights, steps.described, steps.nodes, messages, kernels, cached)
+    targets = [target, *(planned.plan.target for planned in steps.kernels.values())]
+    features = tuple(dict.fromkeys(name for each in targets for name in each.features))
+    return Program(
+        code, steps.weights, steps.described, steps.nodes, messages, kernels, cached, features
+    )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from onnxkiln_runtime.errors import Unsupported
 from onnxkiln_runtime.system import cpu
 
+from .forms import Form
 from .tir import llvm
 
 X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
@@ -22,6 +23,11 @@ _LEVELS: dict[str, dict[str, tuple[str, ...]]] = {
     ARM: {"generic": ("neon",)},
 }
 _EXTRAS = {"x86-64-v4": ("avx512vnni",), "x86-64-v3": ("avxvnni",), "generic": ("dotprod", "i8mm")}
+# An artifact needs one of these only if some kernel takes its form.
+_FOR_FORMS = {
+    "x86-64-v4": {Form.BFLOAT16: "avx512bf16"},
+    "generic": {Form.BFLOAT16: "bf16", Form.FLOAT16: "fullfp16"},
+}
 _ALIASES = {"aarch64": "generic", "arm64": "generic", "x86_64": "x86-64"}
 
 
@@ -31,6 +37,11 @@ class Target:
     cpu: str
     features: tuple[str, ...]
     cache_bytes: int  # Of one core's second-level cache.
+    optional: tuple[tuple[Form, str], ...] = ()  # Further features, and the form that uses each.
+
+    def for_form(self, form: Form) -> Target:
+        wanted = [feature for its_form, feature in self.optional if its_form is form]
+        return replace(self, features=(*self.features, *wanted))
 
     @property
     def vector_bytes(self) -> int:
@@ -67,7 +78,8 @@ def find_target(name: str | None) -> Target:
         raise Unsupported(f"Cannot build for {triple}: only Linux on x86-64 and aarch64.")
     level, features = next(item for item in _LEVELS[triple].items() if available >= set(item[1]))
     extras = tuple(extra for extra in _EXTRAS.get(level, ()) if extra in available)
-    return Target(triple, level, features + extras, cache_bytes)
+    optional = tuple(item for item in _FOR_FORMS.get(level, {}).items() if item[1] in available)
+    return Target(triple, level, features + extras, cache_bytes, optional)
 
 
 def _describe(name: str) -> tuple[str, frozenset[str]]:

@@ -142,7 +142,7 @@ class VectorEmitter(ScalarEmitter):
 
     def _scalar_function(self, term: Apply, operands: Sequence[Tir]) -> Tir:
         if isinstance(term, Intrinsic):
-            return scalars.call_on_words(term.name, term.elements, operands)
+            return scalars.call_on_words(self.function, term.name, term.elements, operands)
         return scalars.lower(term, operands, tir.lanes_of(operands[0]))
 
     def _lookup(self, position: Expr, extent: Size, site: int | None) -> Tir:

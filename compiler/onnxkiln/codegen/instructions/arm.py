@@ -1,8 +1,11 @@
-"""The integer multiplies of Arm."""
+"""The narrow multiplies of Arm."""
 
 from __future__ import annotations
 
-from onnxkiln_passes.ir.dtypes import I8, I32, Array
+from dataclasses import replace
+from functools import partial
+
+from onnxkiln_passes.ir.dtypes import BF16, F16, F32, I8, I32, U16, Array, DType
 from onnxkiln_passes.ir.expr import Expr
 
 from ..emit.emitter import Emitter
@@ -14,16 +17,26 @@ def _sdot(left: Expr, right: Expr, total: Expr, _: int) -> Expr:
     return intrinsic("aarch64.neon.sdot", I32, (total, I32), (left, I8), (right, I8))
 
 
-def _smmla(e: Emitter, issue: Issue) -> None:
-    """Multiplies two rows by two columns, eight bytes deep, so a vector holds a square of sums."""
+def _fmla(left: Expr, right: Expr, total: Expr, _: int) -> Expr:
+    """A word keeps two float16 sums: of its even and of its odd products."""
+    return intrinsic("fma", F16, (left, F16), (right, F16), (total, F16))
+
+
+def _add_halves(word: Expr) -> Expr:
+    even, odd = (half.astype(U16).bitcast(F16).astype(F32) for half in (word, word >> 16))
+    return even + odd
+
+
+def _matrix_product(name: str, factors: DType, sums: DType, e: Emitter, issue: Issue) -> None:
+    """Multiplies two rows by two columns, two words deep, so a vector holds a square of sums."""
     halves = issue.right(0), issue.right(1)
     for top in range(0, len(issue.sums), 2):
         words = [issue.left(top + row, step) for row in (0, 1) for step in (0, 1)]
         rows = e.permute(words, range(0, 16, 4))
         for vectors, totals in zip(halves, issue.sums[top : top + 2]):
             for columns, total in zip(vectors, totals):
-                operands = (total, I32), (rows, I8), (columns, I8)
-                e.store(total, intrinsic("aarch64.neon.smmla", I32, *operands))
+                operands = (total, sums), (rows, factors), (columns, factors)
+                e.store(total, intrinsic(f"aarch64.neon.{name}", sums, *operands))
 
 
 def _pair_columns(weights: Array) -> Array:
@@ -53,7 +66,7 @@ SDOT = Instruction(
 )
 SMMLA = Instruction(
     "smmla",
-    _smmla,
+    partial(_matrix_product, "smmla", I8, I32),
     frozenset({"dotprod", "i8mm"}),
     left=I8,
     right=I8,
@@ -68,4 +81,28 @@ SMMLA = Instruction(
     shuffle_sums=_swap_squares,
     one_step=SDOT,
 )
-INSTRUCTIONS = (SDOT, SMMLA)
+BFMMLA = replace(
+    SMMLA,
+    name="bfmmla",
+    emit=partial(_matrix_product, "bfmmla", BF16, F32),
+    features=frozenset({"bf16"}),
+    left=BF16,
+    right=BF16,
+    sums=F32,
+    depth=2,
+    time=0.375,
+    to_float=lambda word: word.bitcast(F32),
+    one_step=None,
+)
+FMLA = Instruction(
+    "fmla",
+    outer_product(_fmla),
+    frozenset({"fullfp16"}),
+    left=F16,
+    right=F16,
+    sums=F16,
+    depth=2,
+    time=0.75,
+    to_float=_add_halves,
+)
+INSTRUCTIONS = (SDOT, SMMLA, BFMMLA, FMLA)

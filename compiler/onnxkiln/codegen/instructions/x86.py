@@ -1,11 +1,11 @@
-"""The integer multiplies of x86-64."""
+"""The narrow multiplies of x86-64."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
 
-from onnxkiln_passes.ir.dtypes import I8, I16, I32, U8
+from onnxkiln_passes.ir.dtypes import BF16, F32, I8, I16, I32, U8
 from onnxkiln_passes.ir.expr import Expr, const
 
 from ..emit.emitter import Emitter
@@ -32,6 +32,10 @@ def _vpdpwssd(left: Expr, right: Expr, total: Expr, lanes: int) -> Expr:
 def _vpdpbusd(left: Expr, right: Expr, total: Expr, lanes: int) -> Expr:
     name = f"x86.avx512.vpdpbusd.{32 * lanes}"
     return intrinsic(name, I32, (total, I32), (left, I8), (right, I8))
+
+
+def _vdpbf16ps(left: Expr, right: Expr, total: Expr, _: int) -> Expr:
+    return intrinsic("x86.avx512bf16.dpbf16ps.512", F32, (total, F32), (left, BF16), (right, BF16))
 
 
 def _sum_in_16_bits(steps: int, e: Emitter, issue: Issue) -> None:
@@ -105,4 +109,15 @@ VPDPBUSD = [
     )
     for vnni in _VNNI
 ]
-INSTRUCTIONS = (PMADDWD, PMADDUBSW, *PMADDUBSW_RUNS, *VPDPWSSD, *VPDPBUSD)
+VDPBF16PS = Instruction(
+    "vdpbf16ps",
+    outer_product(_vdpbf16ps),
+    frozenset({"avx512bf16"}),
+    left=BF16,
+    right=BF16,
+    sums=F32,
+    depth=2,
+    time=0.8,
+    to_float=lambda word: word.bitcast(F32),
+)
+INSTRUCTIONS = (PMADDWD, PMADDUBSW, *PMADDUBSW_RUNS, *VPDPWSSD, *VPDPBUSD, VDPBF16PS)

@@ -31,6 +31,7 @@ static const struct { const char *name; uint32_t leaf, subleaf, word, mask, regi
     {"avx512dq", 7, 0, EBX, bit_AVX512DQ, ZMM},
     {"avx512vl", 7, 0, EBX, bit_AVX512VL, ZMM},
     {"avx512vnni", 7, 0, ECX, bit_AVX512VNNI, ZMM},
+    {"avx512bf16", 7, 1, EAX, 1 << 5, ZMM},
 };
 
 static uint32_t cpuid(uint32_t leaf, uint32_t subleaf, int word) {

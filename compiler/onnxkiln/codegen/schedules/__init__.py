@@ -42,7 +42,8 @@ _FOR_SEVERAL_RESULTS = (gated, loops)
 
 
 def make_plan(kernel: Kernel, target: Target, knobs: Mapping[str, object]) -> Plan:
-    plan = Plan(kernel, target, chosen=knobs)
+    plan = Plan(kernel, target.for_form(kernel.form), chosen=knobs)
     offered = SCHEDULES if len(kernel.outputs) == 1 else _FOR_SEVERAL_RESULTS
     plan.schedule = next(schedule for schedule in offered if schedule(plan)).__name__
+    plan.target = target.for_form(plan.form)
     return plan

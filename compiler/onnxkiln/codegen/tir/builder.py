@@ -26,6 +26,7 @@ class FunctionBuilder:
         self._bodies: list[list[Tir]] = [[]]
         self._declarations: list[Tir] = []
         self._slots: dict[str, Tir] = {}  # By type.
+        self._imports: dict[str, None] = {}
 
     def emit(self, statement: Tir) -> None:
         self._bodies[-1].append(statement)
@@ -127,6 +128,10 @@ class FunctionBuilder:
     def call_intrinsic(self, name: str, *arguments: Tir) -> None:
         self.evaluate(tirx.call_llvm_intrin("void", name, *arguments))
 
+    def import_llvm(self, text: str) -> None:
+        """Links in a module in LLVM's text form, whose functions can then be called."""
+        self._imports[text] = None
+
     def stack_array(self, scalar: str, count: int, scope: str = "local") -> Tir:
         self.emit(tirx.AllocBuffer(array := _array(scalar, count, scope)))
         return array
@@ -140,7 +145,10 @@ class FunctionBuilder:
         return array
 
     def _body(self) -> Tir:
-        return _sequence([*self._declarations, *self._bodies[0]])
+        body = _sequence([*self._declarations, *self._bodies[0]])
+        for text in self._imports:
+            body = tirx.AttrStmt(integer(0), "pragma_import_llvm", tvm.ir.StringImm(text), body)
+        return body
 
     def finish(self) -> Tir:
         self.emit(tirx.Return(integer(0, "int32")))

@@ -8,11 +8,12 @@ from functools import cache
 import numpy as np
 from tvm import tirx
 
-from onnxkiln_passes.ir.dtypes import BOOL, F16, F32, DType
+from onnxkiln_passes.ir.dtypes import BF16, BOOL, F16, F32, DType
 from onnxkiln_passes.ir.expr import Apply, Const
 
 from .. import tir
 from . import Tir
+from .builder import FunctionBuilder
 
 _NODES = {
     "add": tirx.Add,
@@ -109,12 +110,35 @@ def lower(term: Apply, operands: Sequence[Tir], lanes: int) -> Tir:
     return tir.shuffle(calls, range(lanes))
 
 
-def call_on_words(name: str, elements: Sequence[DType], words: Sequence[Tir]) -> Tir:
+def call_on_words(
+    function: FunctionBuilder, name: str, elements: Sequence[DType], words: Sequence[Tir]
+) -> Tir:
     """An LLVM intrinsic that sees these `elements` in the int32 of its result and its operands."""
     lanes = tir.lanes_of(words[0])
+    if BF16 in elements:  # TVM crashes on vectors of bfloat16.
+        function.import_llvm(_wrapper(name, elements, lanes))
+        return tirx.call_pure_extern(tir.typed("int32", lanes), f"words.{name}", *words)
     result, *views = (tir.typed(x.name, 4 // x.itemsize * lanes) for x in elements)
     call = tir.intrinsic(result, name, *map(tir.reinterpret, views, words))
     return tir.reinterpret(tir.typed("int32", lanes), call)
+
+
+def _wrapper(name: str, elements: Sequence[DType], lanes: int) -> str:
+    """The same call as a function in LLVM's text form, which is always inlined."""
+    words, kinds = f"<{lanes} x i32>", {F32: f"<{lanes} x float>", BF16: f"<{2 * lanes} x bfloat>"}
+    result, *views = (kinds[x] for x in elements)
+    parameters = ", ".join(f"{words} %word{k}" for k in range(len(views)))
+    arguments = ", ".join(f"{view} %view{k}" for k, view in enumerate(views))
+    lines = [
+        f"declare {result} @{name}({', '.join(views)})",
+        f"define linkonce_odr hidden {words} @words.{name}({parameters}) alwaysinline {{",
+        *(f"%view{k} = bitcast {words} %word{k} to {view}" for k, view in enumerate(views)),
+        f"%result = call {result} @{name}({arguments})",
+        f"%words = bitcast {result} %result to {words}",
+        f"ret {words} %words",
+        "}",
+    ]
+    return "\n".join(lines)
 
 
 def _split(words: Sequence[Tir], bits: int) -> list[Tir]:
