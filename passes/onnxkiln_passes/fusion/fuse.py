@@ -14,7 +14,7 @@ from ..ir import composites, sizes
 from ..ir import primitives as p
 from ..ir.control import FUSED
 from ..ir.graph import Block, Function, Node, Value
-from ..ir.kinds import POINTWISE, VIEWS, is_anchor, is_wide_concat, viewed
+from ..ir.kinds import POINTWISE, VIEWS, is_anchor, stands_alone, viewed
 from ..ir.op import FormulaOp
 from ..ir.regions import extract
 from ..ir.ties import offered_ties
@@ -128,7 +128,7 @@ def _constant_expressions(function: Function) -> dict[Node, dict[Node, None]]:
 
 def _fuse_block(block: Block, constants: dict[Node, dict[Node, None]]) -> None:
     nodes = [n for n in block.nodes if isinstance(n.op, FormulaOp) and n not in constants]
-    nodes = [n for n in nodes if not is_wide_concat(n)]
+    nodes = [n for n in nodes if not stands_alone(n)]
     order = _Order(block)
     groups, homes = _group_epilogues(nodes, order)
     for group in list(groups.values()):
@@ -238,7 +238,17 @@ def _takes(reader: _Group, group: _Group, shared: bool) -> bool:
     if all(op in (p.matmul, p.conv, p.reduce) for op in anchors):
         return True
     rereads_cheaply = all(_moves(n) or n.attrs.get("fn") in _CHEAP for n in group.nodes)
+    if rereads_cheaply and _decodes_cache(reader, group):
+        return True
     return rereads_cheaply and not {composites.pool, composites.attention} & set(anchors)
+
+
+def _decodes_cache(reader: _Group, group: _Group) -> bool:
+    """Whether a group only converts or blanks attention's keys or values, as it can in passing."""
+    attentions = (node for node in reader.anchors if node.op is composites.attention)
+    in_order = all(node.op in (*POINTWISE, *VIEWS, p.slice) for node in group.nodes)
+    result = viewed(group.root.result)
+    return in_order and any(result in map(viewed, node.operands[1:3]) for node in attentions)
 
 
 def _outline(nodes: list[Node], constants: dict[Node, dict[Node, None]]) -> list[Node]:

@@ -37,6 +37,11 @@ def is_wide_concat(node: Node) -> bool:
     return node.op is p.concat and len(node.operands) > _MOST_FUSED_PARTS
 
 
+def stands_alone(node: Node) -> bool:
+    """Whether a node that has a formula is a kernel of its own all the same."""
+    return node.op is p.write_rows or is_wide_concat(node)
+
+
 def is_depthwise(node: Node) -> bool:
     if node.op is not p.conv or node.operands[0].dtype.itemsize == 1:
         return False

@@ -156,6 +156,40 @@ def gather(x: Formula, *indices: Formula, axis: int, sites: Sequence[int | None]
     return Formula(x.dtype, (*x.shape[:axis], *picks, *x.shape[axis + len(indices) :]), element)
 
 
+def kept_rows(x: Formula, starts: Formula, length: Size, clears: bool) -> Formula:
+    """What `write_rows` leaves of `x`."""
+    zero = expr.const(0, x.dtype)
+    old = padded(x, zero, put([(0, 0)] * 4, 2, (0, length - x.shape[2])))
+
+    def cleared(i: Shape) -> Expr:
+        return expr.apply("select", expr.const(i[2], starts.dtype) < starts[i], old[i], zero)
+
+    return Formula(x.dtype, old.shape, cleared) if clears else old
+
+
+@Primitive
+def write_rows(
+    x: Formula, rows: Formula, starts: Formula, counts: Formula, *, length: Size, clears: bool
+) -> Formula:
+    """A cache of [batch, heads, length, size]: `x`, with the first `counts` of `rows` at `starts`.
+
+    Those two are [batch, 1, 1, 1], and the caller keeps them in range. With `clears`, later rows
+    are zero, unless the result takes over the memory of `x`.
+    """
+    fits = x.rank == 4 and (x.dtype, put(x.shape, 2, 0)) == (rows.dtype, put(rows.shape, 2, 0))
+    require(fits, f"rows of {list(rows.shape)} do not fit a cache of {list(x.shape)}")
+    old, last = kept_rows(x, starts, length, clears), rows.shape[2] - 1
+
+    def element(i: Shape) -> Expr:
+        place = expr.const(i[2], starts.dtype) - starts[i]
+        row = expr.apply("max", expr.apply("min", place, expr.const(last, place.dtype)), 0)
+        new = rows[put(i, 2, expr.lookup(row, rows.shape[2]))]
+        is_new = (place >= 0) & (place < counts[i])
+        return expr.when([last], expr.apply("select", is_new, new, old[i]), old[i])
+
+    return Formula(x.dtype, old.shape, element)
+
+
 @Primitive
 def window(x: Formula, *, axis: int, size: Size, stride: Size, dilation: Size) -> Formula:
     """`axis` counts the windows, and a new last axis runs along each."""

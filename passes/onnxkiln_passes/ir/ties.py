@@ -11,20 +11,22 @@ from .control import SPLICE
 from .graph import Node, Value
 from .irregular import scatter
 from .kinds import viewed
+from .primitives import write_rows
 
 
 class Tie(NamedTuple):
     result: Value
-    operand: Value  # Its memory grows if the result is larger.
+    operand: Value
+    grows: bool = False  # Whether it also holds for a result of another size.
 
 
 def offered_ties(node: Node) -> list[Tie]:
     """None if the node would read, through another operand, what it has overwritten."""
-    if node.op is scatter:
+    if node.op in (scatter, write_rows):
         tie, others = Tie(node.result, node.operands[0]), node.operands[1:]
     elif node.op is SPLICE and node.attrs["ranges"][0][0] == 0:
         # The last span is moved first, so it may come from the same memory.
-        tie, others = Tie(node.result, node.operands[0]), node.operands[1:-1]
+        tie, others = Tie(node.result, node.operands[0], grows=True), node.operands[1:-1]
     else:
         return []
     memory = viewed(tie.operand)

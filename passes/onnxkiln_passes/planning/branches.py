@@ -56,7 +56,7 @@ def _dependencies(block: Block, plan: MemoryPlan) -> dict[Node, set[Node]]:
     for node in nodes:
         read: list[Value | Symbol] = [*map(plan.base, uses(node)), *_symbols(node, plan)]
         needs[node] = {sources[x] for x in read if x in sources} - {node}
-        needs[node].update(*(readers[x] for x in plan.taken[node]))
+        needs[node].update(*(readers[x] for x in (*plan.taken[node], *plan.spent[node])))
         for x in read:
             readers[x].append(node)
     # Checks that wait for nothing go first, or each would hold back all that follows it.

@@ -37,6 +37,10 @@ class MemoryPlan:
     borrowed: set[Value] = field(default_factory=set)
     # The value whose buffer a tied result takes over.
     ties: dict[Value, Value] = field(default_factory=dict)
+    # Outputs that update an input in place, in a run that binds both to one buffer: that input.
+    updates: dict[Value, Value] = field(default_factory=dict)
+    # The inputs that a node may so overwrite, as their last reader.
+    spent: dict[Node, list[Value]] = field(default_factory=lambda: defaultdict(list))
     # The buffers that a branch, a loop or a tie takes over, as their last user.
     taken: dict[Node, list[Value]] = field(default_factory=lambda: defaultdict(list))
     # The buffers to release after a node or a fork, or on entering a block.
@@ -62,7 +66,26 @@ def plan_memory(
     """Without `reuse`, only loops release anything before the run ends."""
     plan = MemoryPlan(on_device=on_device)
     _plan_block(plan, function.body, range(len(function.body.results)), (), reuse)
+    _plan_updates(plan, function.body, function.body.params)
     return plan
+
+
+def _plan_updates(plan: MemoryPlan, block: Block, inputs: Sequence[Value]) -> None:
+    """`inputs` are those of the function that nothing reads after `block`."""
+    unread = set(inputs).difference(map(plan.base, block.results))
+    for node in reversed(block.nodes):
+        if node.op in VIEWS or not (spent := unread.intersection(map(plan.base, uses(node)))):
+            continue
+        unread -= spent
+        if node.op is IF:
+            plan.spent[node] += spent
+            for region in node.regions:
+                _plan_updates(plan, region, list(spent))
+        for tie in offered_ties(node):
+            source = plan.base(tie.operand)
+            if source in spent and tie.result in plan.outputs and not tie.grows:
+                plan.updates[tie.result] = source
+                plan.spent[node].append(source)
 
 
 def _fills_outputs(op: Op) -> bool:
@@ -86,6 +109,8 @@ def _make_ties(
     for tie in offered_ties(node):
         source = plan.base(tie.operand)
         if dying.get(source) is not node or source in plan.on_device:
+            continue
+        if source.count != tie.result.count and not tie.grows:
             continue
         if tie.result in plan.outputs:
             # The operand must then be computed in the caller's memory too, which cannot grow.

@@ -2,43 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ..errors import InvalidArgument, RuntimeException
+from ..execution.offers import Offers
 from ..execution.ports import Array, is_plain, native_tensors, type_string
-from ..format.abi import STAYS_ON_DEVICE
 from ..format.element_types import STRING, name_of, named, numpy_type
 from ..format.manifest import Manifest, Port
-from ..system.addresses import ProcessLocal, address_of, view
-from .values import OrtValue, is_on_device, moved
+from ..system.addresses import ProcessLocal, view
+from .values import OrtValue, is_on_device, moved, require_open
+
+_T = TypeVar("_T")
+
+
+class _Place(NamedTuple):
+    """Where an output is among the ports, and among the native tensors."""
+
+    port: Port
+    position: int
+    native: int
 
 
 class _Plan(NamedTuple):
-    """What runs need of the bindings, worked out once for each change."""
+    """What runs need of the outputs' bindings, worked out once for each change."""
 
-    feed: dict[str, Any]
-    buffers: dict[str, Any]
-    values: list[OrtValue]
-    offered: set[str]
-    offers: Array
-    offers_address: int
+    offers: Offers
+    buffers: list[tuple[_Place, OrtValue, Array | None]]  # With the input that each may update.
+    allocated: list[tuple[_Place, tuple[str, int], str]]  # With each one's device and type.
 
 
 class IOBinding(ProcessLocal):
     def __init__(self, session: Any) -> None:
         self.manifest: Manifest = session.manifest
-        self._inputs: dict[str, Any] = {}
+        self._input_ports = {port.name: port for port in self.manifest.inputs}
+        ports = self.manifest.outputs
+        *firsts, self._native_count = accumulate(map(len, map(native_tensors, ports)), initial=0)
+        self._places = {port.name: _Place(port, k, firsts[k]) for k, port in enumerate(ports)}
+        self._feed: dict[str, Any] = {}
+        self._input_values: dict[str, OrtValue] = {}
         # A device's type and number stand for an output that each run allocates there.
         self._bound: dict[str, OrtValue | tuple[str, int]] = {}
         self._outputs: dict[str, OrtValue] = {}
         self._plan: _Plan | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
-        self._inputs[_find(self.manifest.inputs, name, "input").name] = arr_on_cpu
-        self._plan = None
+        _find(self._input_ports, name, "input")
+        if isinstance(arr_on_cpu, OrtValue):
+            value, self._input_values[name] = arr_on_cpu.value(), arr_on_cpu
+        else:
+            value = arr_on_cpu
+            self._input_values.pop(name, None)
+        if self._plan and value is not self._feed.get(name):
+            self._plan = self._plan if self._plan.offers.hold_for(name, value) else None
+        self._feed[name] = value
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self.bind_cpu_input(name, ortvalue)
@@ -66,8 +86,9 @@ class IOBinding(ProcessLocal):
     ) -> None:
         """Without `buffer_ptr`, each run allocates the output, whatever its size."""
         if buffer_ptr is None:
-            self._bound[_find(self.manifest.outputs, name, "output").name] = device_type, device_id
-            self._plan = None
+            _find(self._places, name, "output")
+            if self._bound.get(name) != (device_type, device_id):
+                self._bound[name], self._plan = (device_type, device_id), None
         elif element_type is None or shape is None:
             raise InvalidArgument(f"The buffer for {name!r} needs an element_type and a shape")
         else:
@@ -75,7 +96,9 @@ class IOBinding(ProcessLocal):
             self.bind_ortvalue_output(name, OrtValue(buffer))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        port, array = _find(self.manifest.outputs, name, "output"), ortvalue.tensor()
+        port, array = _find(self._places, name, "output").port, ortvalue.tensor()
+        if self._bound.get(name) is ortvalue:
+            return
         if not is_plain(port) or name_of(array.dtype) != port.dtype:
             raise InvalidArgument(
                 f"Output {name!r} is a {type_string(port)}, "
@@ -98,7 +121,8 @@ class IOBinding(ProcessLocal):
         ]
 
     def clear_binding_inputs(self) -> None:
-        self._inputs.clear()
+        self._feed.clear()
+        self._input_values.clear()
         self._plan = None
 
     def clear_binding_outputs(self) -> None:
@@ -108,47 +132,39 @@ class IOBinding(ProcessLocal):
 
     def synchronize_inputs(self) -> None:
         """Waits for the work of other streams on the GPUs that hold inputs."""
-        for tensor in filter(is_on_device, self._feed().values()):
+        for tensor in filter(is_on_device, self._feed.values()):
             tensor.synchronize()
 
     def synchronize_outputs(self) -> None:
         """Nothing is ever pending, because runs block."""
 
-    def _feed(self) -> dict[str, Any]:
-        return {k: v.value() if isinstance(v, OrtValue) else v for k, v in self._inputs.items()}
-
     def run(self, run: Callable[[dict[str, Any], int], list[Any]]) -> None:
         """`run(feed, offers)` gives every output, and writes those that fit into their offers."""
-        plan = self._plan = self._plan or self._make_plan()
-        for value in plan.values:
-            value.value()  # Raises if it has been closed.
-        for port, result in zip(self.manifest.outputs, run(plan.feed, plan.offers_address)):
-            if (buffer := plan.buffers.get(port.name)) is not None:
-                _fill(port.name, buffer, result, written=port.name in plan.offered)
-            elif isinstance(place := self._bound.get(port.name), tuple):
-                placed = moved(result, *place) if is_plain(port) else result
-                self._outputs[port.name] = OrtValue(placed, type_string(port))
+        offers, buffers, allocated = self._plan = self._plan or self._make_plan()
+        require_open(self._input_values.values())
+        require_open(value for _, value, _ in buffers)
+        results = run(self._feed, offers.address)
+        for place, value, updated in buffers:
+            if (result := results[place.position]) is not updated:
+                written = place.native in offers.written
+                _fill(place.port.name, value.value(), result, written=written)
+        for (port, position, _), device, type_name in allocated:
+            result = moved(results[position], *device) if is_plain(port) else results[position]
+            self._outputs[port.name] = OrtValue(result, type_name)
 
     def _make_plan(self) -> _Plan:
-        feed, bound = self._feed(), self._bound
-        arrays = [value for value in feed.values() if isinstance(value, np.ndarray)]
-        buffers = {name: v.tensor() for name, v in bound.items() if isinstance(v, OrtValue)}
-        # Kernels assume that they never write where they read, as when a state is bound to both.
-        offered = {
-            name: (address_of(buffer), buffer.nbytes)
-            for name, buffer in buffers.items()
-            if isinstance(buffer, np.ndarray) and buffer.flags.aligned
-            if not any(np.may_share_memory(buffer, array) for array in arrays)
-        }
-        rows = offered | {
-            name: (0, STAYS_ON_DEVICE)
-            for name, v in bound.items()
-            if (v.device_name() if isinstance(v, OrtValue) else v[0]) != "cpu"
-        }
-        outputs = (tensor for port in self.manifest.outputs for tensor in native_tensors(port))
-        offers = np.array([rows.get(tensor.name, (0, 0)) for tensor in outputs], np.int64)
-        values = [v for v in (*self._inputs.values(), *bound.values()) if isinstance(v, OrtValue)]
-        return _Plan(feed, buffers, values, set(offered), offers, address_of(offers))
+        bound = [(self._places[name], value) for name, value in self._bound.items()]
+        values = [(place, value) for place, value in bound if isinstance(value, OrtValue)]
+        devices = [(place, device) for place, device in bound if isinstance(device, tuple)]
+        tensors = {place.native: value.value() for place, value in values}
+        kept = [native for native, tensor in tensors.items() if is_on_device(tensor)]
+        kept += [place.native for place, (kind, _) in devices if kind != "cpu"]
+        offers = Offers(self._native_count, tensors, self._feed, kept)
+        return _Plan(
+            offers,
+            [(place, value, offers.updated.get(place.native)) for place, value in values],
+            [(place, device, type_string(place.port)) for place, device in devices],
+        )
 
 
 def _fill(name: str, buffer: Any, result: Any, *, written: bool) -> None:
@@ -165,11 +181,13 @@ def _fill(name: str, buffer: Any, result: Any, *, written: bool) -> None:
         buffer[...] = result
 
 
-def _find(ports: Sequence[Port], name: str, role: str) -> Port:
-    for port in ports:
-        if port.name == name:
-            return port
-    raise InvalidArgument(f"Invalid {role} name {name!r}. The model has {[p.name for p in ports]}")
+def _find(ports: Mapping[str, _T], name: str, role: str) -> _T:
+    try:
+        return ports[name]
+    except (KeyError, TypeError):
+        raise InvalidArgument(
+            f"Invalid {role} name {name!r}. The model has {list(ports)}"
+        ) from None
 
 
 def _borrow(

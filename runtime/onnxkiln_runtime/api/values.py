@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any, Self
 
@@ -34,6 +34,12 @@ def moved(tensor: Array | DeviceTensor, device_type: str, device_id: int) -> Arr
     if isinstance(tensor, DeviceTensor) and tensor.is_on(device_type, device_id):
         return tensor
     return DeviceTensor.copy_of(tensor, device_type, device_id)
+
+
+def require_open(values: Iterable[OrtValue]) -> None:
+    for value in values:
+        if value._value is _CLOSED:
+            value.value()
 
 
 class OrtValue:

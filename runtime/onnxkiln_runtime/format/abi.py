@@ -19,7 +19,7 @@ FAILED_INTERRUPTED = 7
 RECORD_HEADER = 3
 RECORD_FAILURE, RECORD_FLOPS, RECORD_BYTES = -3, -2, -1
 
-STAYS_ON_DEVICE = -1  # In place of the bytes of an offered buffer.
+STAYS_ON_DEVICE, SHARED_WITH_INPUT = -1, -2  # In place of the bytes of an offered buffer.
 FREE_SIZE = -1  # In a port's shape.
 NEEDS_CONVERSION = 0  # From the Python entry point, when nothing ran.
 

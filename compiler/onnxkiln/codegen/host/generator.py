@@ -166,6 +166,9 @@ class Host:
         if x in self.memory.stacked:
             loop, stack = self.memory.stacked[x]
             return tir.add(h[stack], tir.multiply(h.value(loop.attrs["counter"]), h.byte_size(x)))
+        if (source := self.memory.updates.get(x)) is not None:
+            output, held = tir.integer(self.memory.outputs[x]), (h[source], h.byte_size(source))
+            return h.code.allocate("kiln_update", h.context, output, h.byte_size(x), *held)
         if (source := self.memory.ties.get(x)) is None:
             return self._allocate(h, x, self.memory.outputs.get(x))
         if source.count != x.count:

@@ -52,7 +52,7 @@ void onnxkiln_pool_close(pool *);
 /* Runs. */
 
 typedef struct { int64_t address, bytes; } offer; /* The caller's buffer for an output. */
-enum { STAYS_ON_DEVICE = -1 };                    /* In place of its bytes. */
+enum { STAYS_ON_DEVICE = -1, SHARED_WITH_INPUT = -2 }; /* In place of its bytes. */
 
 typedef struct { int64_t step, start, end, flops, bytes, thread; } event;
 

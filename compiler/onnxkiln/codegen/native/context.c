@@ -99,6 +99,13 @@ void *kiln_output(run *r, int64_t index, int64_t bytes) {
     return output ? output : fail_to_allocate(r, bytes);
 }
 
+/* For an output that starts as a copy of an input, which nothing reads afterwards. */
+void *kiln_update(run *r, int64_t index, int64_t bytes, void *input, int64_t input_bytes) {
+    offer offered = r->context.offers ? r->context.offers[index] : (offer){0};
+    bool shared = offered.bytes == SHARED_WITH_INPUT && offered.address == (int64_t)input;
+    return shared && bytes == input_bytes ? input : kiln_output(r, index, bytes);
+}
+
 int64_t kiln_threads(run *r) { return r->context.pool ? r->context.pool->threads : 1; }
 
 static int64_t process_id(run *r) {

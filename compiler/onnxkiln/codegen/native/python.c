@@ -77,6 +77,18 @@ static object *adopt_output(const binding *b, const port *p, int64_t *args) {
     return view;
 }
 
+/* The input itself, if the output has updated it in place. */
+static object *offered_output(const binding *b, const port *p, int64_t *args, offer offered) {
+    for (int64_t i = 0; offered.bytes == SHARED_WITH_INPUT && i < b->inputs; i++) {
+        const array *input = fields(b, b->held[i]);
+        if ((int64_t)input->data != offered.address || input->rank != p->rank) continue;
+        if (memcmp(input->shape, args + 1, p->rank * sizeof *args)) continue;
+        Py_IncRef(b->held[i]);
+        return b->held[i];
+    }
+    return new_array(b, p, args + 1, (void *)offered.address);
+}
+
 static object *collect_outputs(const binding *b, const port *p, int64_t *args) {
     object *outputs = PyList_New(b->outputs);
     const offer *offers = b->context->offers;
@@ -86,7 +98,7 @@ static object *collect_outputs(const binding *b, const port *p, int64_t *args) {
             if (!offered) onnxkiln_release((void *)args[0]);
             continue;
         }
-        object *output = offered ? new_array(b, p, args + 1, (void *)args[0]) : adopt_output(b, p, args);
+        object *output = offered ? offered_output(b, p, args, offers[i]) : adopt_output(b, p, args);
         if (output) {
             PyList_SetItem(outputs, i, output);
         } else {
@@ -145,10 +157,9 @@ object *onnxkiln_python_call(object *binding_address, object *feed) {
     b->thread_state = PyEval_SaveThread();
     int32_t failure = onnxkiln_entry(b->context, b->args);
     PyEval_RestoreThread(b->thread_state);
+    object *result = NULL;
+    if (!b->error_type) result = failure ? PyLong_FromLong(failure) : collect_outputs(b, p, args);
     for (int64_t i = 0; i < b->inputs; i++) Py_DecRef(b->held[i]);
-    if (b->error_type) {
-        PyErr_Restore(b->error_type, b->error, b->traceback);
-        return NULL;
-    }
-    return failure ? PyLong_FromLong(failure) : collect_outputs(b, p, args);
+    if (b->error_type) PyErr_Restore(b->error_type, b->error, b->traceback);
+    return result;
 }

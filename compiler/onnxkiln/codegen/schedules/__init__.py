@@ -8,6 +8,7 @@ from ..kernel import Kernel
 from ..plan import Plan
 from ..target import Target
 from .attention import attention
+from .attention.cache_update import cache_update
 from .attention.linear import recurrence
 from .conv.depthwise import depthwise
 from .conv.expand_depthwise import expand_depthwise
@@ -24,6 +25,7 @@ from .trees import trees
 SCHEDULES: tuple[Callable[[Plan], bool], ...] = (
     irregular,
     wide_concat,
+    cache_update,
     recurrence,
     trees,
     attention,

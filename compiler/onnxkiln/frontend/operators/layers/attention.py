@@ -9,6 +9,7 @@ from onnxkiln_passes.ir import composites, control, ops, sizes
 from onnxkiln_passes.ir.dtypes import BOOL, F64, I32
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
+from onnxkiln_passes.ir.primitives import put
 
 from ...reading.tensors import dtype_of
 from ...registry import Site, converts
@@ -41,7 +42,9 @@ def attention(
     dtype, joined = q.dtype, q.rank == 3
     if joined:
         q, k, v = map(split_heads, (q, k, v), (q_num_heads, kv_num_heads, kv_num_heads))
-    k, v = after(past_key, k), after(past_value, v)
+    present = k, v = after(past_key, k), after(past_value, v)
+    if key_lengths is not None and not node.wants(3):
+        k, v = _used_rows(k, v, key_lengths)
     wide = F64 if softmax_precision and dtype_of(softmax_precision) is F64 else dtype
     scores = Scores(q.astype(wide), k.astype(wide), scale, max(softcap, 0.0))
     if mask is not None:
@@ -61,12 +64,20 @@ def attention(
         return ops.where(scores.blind_rows(), 0, x) if may_be_blind else x
 
     y = seeing(scores.attend(v)).astype(dtype)
-    results = (join_heads(y) if joined else y, k, v)
+    results = (join_heads(y) if joined else y, *present)
     if not node.wants(3):
         return results
     weights = lambda: seeing(composites.softmax(scores.masked(), axis=3))
     stage = (scores.scaled, scores.capped, scores.masked, weights)[qk_matmul_output_mode]
     return *results, stage().astype(dtype)
+
+
+def _used_rows(k: Value, v: Value, lengths: Value) -> list[Value]:
+    """Of a cache with room to spare, so that the cost follows the longest entry."""
+    (longest,) = ops.to_sizes(ops.reduce(per_batch(lengths), "max", [0]))
+    used = ops.name_size(sizes.clamp(longest, 0, k.shape[2]))
+    v = ops.require_shape(v, put(v.shape, 2, k.shape[2]), "a size of the values")
+    return [ops.narrow(x, 2, 0, used) for x in (k, v)]
 
 
 @converts("FlexAttention", domain="ai.onnx.preview")

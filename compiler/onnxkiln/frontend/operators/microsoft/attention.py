@@ -20,6 +20,7 @@ from ..layers.multi_head import Scores, after, join_heads, per_batch, positions,
 from ..quantized.products import scaled_matmul
 from ..tensors.slicing import split_into
 from . import DOMAIN, plus
+from .caches import Span
 
 
 def _unpadded(mask: Value, scores: Scores) -> Value:
@@ -167,8 +168,8 @@ def _overwritten(cache: Value, new: Value, start: Size) -> Value:
     control.check(
         sizes.less_equal(end, capacity), "{0} keys overflow a cache of {1}", end, capacity
     )
-    rest = ops.narrow(cache, 2, end, ops.name_size(capacity - end))
-    return ops.relabel(ops.concat([ops.narrow(cache, 2, 0, start), new, rest], 2), cache.shape)
+    first, last, count = (ops.from_size(size, I32) for size in (start, end, new.shape[2]))
+    return Span(first, last, count, is_padded=False).written(cache, new, capacity, clear=False)
 
 
 def _from_beams(cache: Value, beams: Value, past: Size, queries: Size) -> Value:

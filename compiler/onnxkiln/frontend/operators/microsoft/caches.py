@@ -8,6 +8,7 @@ from onnxkiln_passes.ir import control, ops, sizes
 from onnxkiln_passes.ir.dtypes import BOOL, F32, I8, I32, U8
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
+from onnxkiln_passes.ir.primitives import put, write_rows
 from onnxkiln_passes.ir.quantization import float_level
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.errors import Unsupported
@@ -46,22 +47,17 @@ class Span:
         """Of the queries, as [batch, length]."""
         return ops.reshape(self.start + positions(length, 2), (self.start.shape[0], length))
 
+    def blanked(self, values: Value) -> Value:
+        """Zeros beyond each entry's end, where a buffer may hold anything, even NaN."""
+        return ops.where(positions(values.shape[2], 2) < self.end, values, 0)
+
     def written(
         self, past: Value | None, new: Value, capacity: Size, *, clear: bool = True
     ) -> Value:
         """`past` up to the start, then `new`, then zeros or the rest of `past`."""
-        batch, heads, _, size = new.shape
-        place = positions(capacity, 2) - self.start
-        row = ops.clamp(place, 0, self.count - 1)
-        entry, head = ops.iota((batch, 1, 1), 0), ops.iota((1, heads, 1), 1)
-        fresh, is_new = ops.gather(new, entry, head, ops.squeeze(row, [3])), ops.equal(place, row)
-        if past is None:
-            return ops.where(is_new, fresh, 0)
-        past = ops.require_shape(past, (batch, heads, past.shape[2], size), "a size of the cache")
-        old = ops.pad_to(past, 2, capacity)
-        if not clear:
-            return ops.where(is_new, fresh, old)
-        return ops.where(place < 0, old, ops.where(is_new, fresh, 0))
+        past = past or ops.full(put(new.shape, 2, 0), 0, new.dtype)
+        past = ops.require_shape(past, put(new.shape, 2, past.shape[2]), "a size of the cache")
+        return write_rows(past, new, self.start, self.count, length=capacity, clears=clear)
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ def group_query_attention(
         logit = 0 if head_sink is None else ops.widen(ops.reshape(head_sink, (num_heads, 1, 1)))
         scores.keep |= is_sink
         scores.bias = ops.where(is_sink, logit, scores.bias)
-    y = scores.attend(ops.pad_axis(values, 2, 0, sinks))
+    y = scores.attend(ops.pad_axis(span.blanked(ops.widen(values)), 2, 0, sinks))
     y = ops.where(positions(length, 2) < counts, y, 0) if counts else y
     caches = list(map(sliding.kept, caches)) if sliding else caches
     if not node.wants(3):

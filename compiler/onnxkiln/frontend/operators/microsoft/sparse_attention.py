@@ -76,4 +76,4 @@ def sparse_attention(
         x / sparse_block_size for x in (span.start + positions(length, 2), positions(total, 3))
     )
     scores.restrict(ops.gather(_block_mask(row_starts, columns), layout, *blocks))
-    return join_heads(scores.attend(values)), *caches
+    return join_heads(scores.attend(span.blanked(ops.widen(values)))), *caches
