@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from onnxkiln_passes.ir.errors import IRError
 from onnxkiln_passes.ir.graph import Function
 from onnxkiln_passes.manager import run_passes
 from onnxkiln_runtime.errors import Fail, InvalidArgument, InvalidGraph
-from onnxkiln_runtime.format.artifact import write_artifact
+from onnxkiln_runtime.format.artifact import Artifact, write_artifact
 from onnxkiln_runtime.format.manifest import Manifest, Port
 
 from . import compile_lock
@@ -26,6 +30,7 @@ from .codegen.target import Target
 from .frontend import Imported, import_model
 from .frontend.reading.files import Model
 from .options import CompileOptions
+from .precision.chooser import Chooser, Report, check_options
 from .records.matching import Matches, match
 
 Observer = Callable[[str, Function], None]
@@ -43,6 +48,7 @@ class Summary:
     features: Sequence[str]
     pass_seconds: Mapping[str, float]
     records: Matches | None
+    precision: Report | None
 
 
 def compile(
@@ -59,11 +65,10 @@ def compile(
     with compiling():
         generator = Generator(chosen)
         imported, pass_seconds = generator.lower(model, report)
-        variants: Variants = {}
-        matches = None
-        if chosen.records is not None:
-            variants, matches = match(chosen.records, imported.function, chosen, generator.backend)
-        program = generator.write(imported, variants, path, report)
+        if chosen.precision is None and chosen.max_error is None:
+            (program, matches), forms = generator.build(imported, path, report), None
+        else:
+            program, matches, forms = _build_in_forms(generator, imported, path, report)
     prune_now_and_then()
     return Summary(
         path=path,
@@ -76,7 +81,25 @@ def compile(
         features=program.features,
         pass_seconds=pass_seconds,
         records=matches,
+        precision=forms,
     )
+
+
+def _build_in_forms(
+    generator: Generator, imported: Imported, path: Path, progress: Progress
+) -> tuple[Program, Matches | None, Report]:
+    with tempfile.TemporaryDirectory(prefix="onnxkiln-") as folder:
+        build = partial(generator.build, progress=progress)
+        options, backend = generator.options, generator.backend
+        chooser = Chooser(imported, options, backend, build, Path(folder), progress)
+        report = chooser.set_forms()
+        if not chooser.awaits_measuring(report):
+            return *build(imported, path, report=report), report
+        built = build(imported, draft := Path(folder, "draft.kiln"))
+        report, artifact = chooser.measured(report, draft), Artifact(draft)
+        artifact.manifest.precision = dataclasses.asdict(report)
+        write_artifact(path, artifact.manifest, artifact.code, [np.asarray(artifact.weights)])
+    return *built, report
 
 
 class Generator:
@@ -84,6 +107,7 @@ class Generator:
 
     def __init__(self, options: CompileOptions) -> None:
         self.options, self.backend = options, backend_for(options)
+        check_options(options, self.backend)
 
     def lower(
         self, model: Model, progress: Progress = lambda *_: None, observe: Observer | None = None
@@ -108,12 +132,28 @@ class Generator:
         except OSError as error:
             raise Fail(f"Cannot write the IR to {dump}: {error.strerror}") from error
 
+    def build(
+        self, imported: Imported, path: Path, progress: Progress, report: Report | None = None
+    ) -> tuple[Program, Matches | None]:
+        """With the knobs that the options' records have for it."""
+        variants: Variants = {}
+        matches = None
+        if (records := self.options.records) is not None:
+            variants, matches = match(records, imported.function, self.options, self.backend)
+        return self.write(imported, variants, path, progress, report), matches
+
     def write(
-        self, imported: Imported, variants: Variants, path: Path, progress: Progress
+        self,
+        imported: Imported,
+        variants: Variants,
+        path: Path,
+        progress: Progress,
+        report: Report | None = None,
     ) -> Program:
         program = self.backend.generate(imported.function, variants, progress)
         progress("Writing", 0, 1)
         manifest = _manifest(imported, program, self.backend.target, self.options)
+        manifest.precision = dataclasses.asdict(report) if report else {}
         write_artifact(path, manifest, program.code, program.weights.chunks())
         return program
 

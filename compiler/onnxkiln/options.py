@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 from onnxkiln_runtime.errors import InvalidArgument
 from onnxkiln_runtime.format.manifest import MOST_AXES, TARGETS
+
+Sample = Mapping[str, Any] | str | os.PathLike[str]  # Feeds, or a file of them.
+Samples = Sample | Sequence[Sample]
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,10 @@ class CompileOptions:
     mem_pattern: bool = True  # Reuse a tensor's memory after its last use.
     parallel: bool = False  # Run independent branches at once.
     custom_ops: Sequence[Any] = ()
+    precision: str | None = None  # One form for every kernel that has it.
+    max_error: float | None = None  # The relative error that any output may have on `inputs`.
+    inputs: Samples = ()  # On which errors are measured.
+    seeded_inputs: bool = False  # With no `inputs`, measure a precision's error on seeded ones.
 
     def __post_init__(self) -> None:
         if self.target not in TARGETS:
@@ -46,6 +55,30 @@ class CompileOptions:
                     f"the shape of {name!r} must be a list of up to {MOST_AXES} whole numbers, "
                     f"names or None, not {shape!r}"
                 )
+        self._check_precision()
+
+    @property
+    def samples(self) -> Sequence[Sample]:
+        return self.inputs if isinstance(self.inputs, list | tuple) else [self.inputs]  # type: ignore[list-item]
+
+    def _check_precision(self) -> None:
+        for sample in self.samples:
+            if not isinstance(sample, Mapping | str | os.PathLike):
+                raise InvalidArgument(
+                    f"inputs are dicts by name or files, not {type(sample).__name__}"
+                )
+        if (budget := self.max_error) is None:
+            if self.precision is None and (self.samples or self.seeded_inputs):
+                raise InvalidArgument("inputs only measure an error: add a maximum or a precision")
+        elif isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < budget < math.inf:
+            raise InvalidArgument(f"the maximum error must be a number above 0, not {budget!r}")
+        elif self.precision is not None:
+            raise InvalidArgument("give a maximum error or a precision, not both")
+        elif not self.samples:
+            raise InvalidArgument(
+                "a maximum error needs real inputs to measure it on: "
+                "add --inputs sample.npz, or inputs=[feeds]"
+            )
 
 
 def _is_size(size: object) -> bool:

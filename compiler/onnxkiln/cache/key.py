@@ -25,6 +25,8 @@ def cache_key(model: Source, options: Mapping[str, Any], notes: Path) -> str | N
     # What a Python function over IR will do cannot be digested, and a dump needs a compile.
     if options.get("dump_ir") or any(not op.results for op in custom_ops):
         return None
+    if "inputs" in options:  # Nor are samples, which may be any object or folder.
+        return None
     if isinstance(model, bytes):
         contents = [xxh3_128_hexdigest(model)]
     else:

@@ -1,11 +1,12 @@
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from onnxkiln.cli.flags import CompileFlags, OnnxModel
-from onnxkiln.cli.loading import require_onnx
-from onnxkiln.cli.output import Output, counted, duration, needs, size
+from onnxkiln.cli.flags import CompileFlags, OnnxModel, RunFlags
+from onnxkiln.cli.loading import refuse_overwriting, require_onnx
+from onnxkiln.cli.output import Output, counted, duration, needs, precision_lines, size
 
 
 def compile(
@@ -16,17 +17,32 @@ def compile(
         Path | None,
         Option("--output", "-o", metavar="OUT.kiln", help="Default: MODEL.kiln, beside the model."),
     ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        Option(
+            "--inputs",
+            "-i",
+            metavar="SOURCE",
+            help="Real inputs, on which --max-error or --precision measures the error: an .npz "
+            "file or an ONNX test-data folder. Repeat it for several samples.",
+        ),
+    ] = None,
 ) -> None:
     """Compile an ONNX model into one artifact.
 
     Dynamic sizes stay dynamic: the artifact serves every size, unless --dim fixes one.
     """
     require_onnx(model)
-    keywords = flags.keywords()
+    path = artifact or model.with_suffix(".kiln")
+    if inputs:
+        refuse_overwriting(model, RunFlags(inputs), path)
+    keywords = flags.keywords() | {
+        "inputs": inputs or (),
+        "seeded_inputs": flags.precision is not None,
+    }
     with output.progress("Starting") as progress:
         from onnxkiln import driver
 
-        path = artifact or model.with_suffix(".kiln")
         made = driver.compile(model, path, progress=progress, **keywords)
     lines = [
         f"Wrote {made.path} ({size(made.size)}) in {duration(made.seconds)}",
@@ -34,6 +50,8 @@ def compile(
         f"{made.cached} of them from the cache",
         f"Built for {made.cpu}; needs {needs(made.features)}",
     ]
+    if made.precision:
+        lines += precision_lines(asdict(made.precision))
     if found := made.records:
         lines.append(f"The records match {counted(found.matched, 'kernel')}, {found.tuned} tuned")
         skipped = {

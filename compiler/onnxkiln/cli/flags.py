@@ -1,5 +1,6 @@
 """The arguments and options that several commands share."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -44,6 +45,14 @@ class CompileFlags:
         int | None,
         Option("--opt-level", "-O", metavar="0..3", help="How much to optimise. Default: 3."),
     ] = None
+    max_error: Annotated[
+        float | None,
+        Option(metavar="E", help="Use cheaper kernels, within this relative error on --inputs."),
+    ] = None
+    precision: Annotated[
+        str | None,
+        Option(metavar="NAME", help="One form everywhere, such as int16, int8 or float16-weights."),
+    ] = None
     records: Annotated[
         Path | None, Option(metavar="FILE", help="Use the schedules in these tuning records.")
     ] = None
@@ -67,10 +76,11 @@ class CompileFlags:
             raise BadParameter("write INPUT=SIZES, such as x=batch,?,3", param_hint="--shape")
         return {name: list(map(_size, sizes.split(","))) if sizes else [] for name, sizes in pairs}
 
-    def keywords(self) -> dict[str, Any]:
-        """What was given, as keywords of `onnxkiln.compile`."""
+    def keywords(self, inputs: Sequence[str] | None = None) -> dict[str, Any]:
+        """What was given, as keywords of `onnxkiln.compile`. A budget is measured on `inputs`."""
         given = asdict(self) | {"dim": None, "dims": self.sizes() or None}
         given |= {"shape": None, "shapes": self.shapes() or None}
+        given["inputs"] = None if self.max_error is None else inputs
         return {key: value for key, value in given.items() if value is not None}
 
 

@@ -11,8 +11,10 @@ from onnxkiln.cli.loading import check_artifact_flags, with_feeds
 from onnxkiln.cli.output import (
     Output,
     abridged,
+    in_form,
     listed_shapes,
     needs,
+    precision_lines,
     schedule_kind,
     shapes_of,
     size,
@@ -44,7 +46,7 @@ def inspect(
     An ONNX model is compiled, through the cache, and run. If compiling fails, the status is 1.
     An artifact's code runs only with --run or --inputs.
     """
-    keywords, asked = flags.keywords(), run or running != RunFlags()
+    keywords, asked = flags.keywords(running.inputs), run or running != RunFlags()
     if is_artifact(model):
         artifact = Artifact(model)
         ports = artifact.manifest.inputs
@@ -113,8 +115,10 @@ def _lines(facts: dict[str, Any], each_kernel: bool) -> Iterator[str]:
     schedules = Counter("host" if step.host else schedule_kind(step.schedule) for step in steps)
     yield from _listing(f"Kernels ({len(steps)})", dict(schedules.most_common()))
     if each_kernel:
-        rows = [(i, step.schedule, abridged(step.nodes, 4)) for i, step in enumerate(steps)]
+        rows = [(i, in_form(s.schedule, s.form), abridged(s.nodes, 4)) for i, s in enumerate(steps)]
         yield from table(rows, "><<", indent="  ")
+    if facts["precision"]:
+        yield from precision_lines(facts["precision"])
     yield from _listing("Memory", {part: size(count) for part, count in facts["memory"].items()})
     if run := facts.get("run"):
         yield f"Working memory: {size(run['working_memory'])} for {listed_shapes(run['inputs'])}"

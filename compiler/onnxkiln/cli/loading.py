@@ -34,7 +34,7 @@ def open_session(
     model: Path, flags: CompileFlags, run: RunFlags, output: Output, save_as: Path | None = None
 ) -> InferenceSession:
     """An ONNX model is compiled first, through the cache."""
-    options, keywords = SessionOptions(), flags.keywords()
+    options, keywords = SessionOptions(), flags.keywords(run.inputs)
     options.intra_op_num_threads = run.threads or 0
     if is_artifact(model):
         session = InferenceSession(model, options)

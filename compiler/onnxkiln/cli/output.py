@@ -110,6 +110,25 @@ def schedule_kind(schedule: str) -> str:
     return schedule.partition(" ")[0]
 
 
+def in_form(schedule: str, form: str) -> str:
+    return f"{schedule} {form}".strip()
+
+
+def precision_lines(report: Mapping[str, Any]) -> list[str]:
+    """Of a compile with a precision or an error budget."""
+    forms = (
+        f"{form} {report['work'].get(form, 0):.0%} ({counted(count, 'kernel')})"
+        for form, count in report["kernels"].items()
+    )
+    lines = [f"Work by form: {', '.join(forms) or 'no products or tables'}"]
+    if report["error"] is None:
+        return [*lines, f"Error: not measured; {report['unmeasured'] or 'there were no inputs'}"]
+    samples = "seeded inputs" if report["seeded"] else counted(report["samples"], "sample")
+    budget = f", within the budget of {report['max_error']:g}" if report["max_error"] else ""
+    labels = "" if report["labels_equal"] else "; some integer or text outputs differ"
+    return [*lines, f"Error against float32: {report['error']:.1e} on {samples}{budget}{labels}"]
+
+
 def needs(features: Sequence[str]) -> str:
     return " ".join(features) or "no optional CPU feature"
 

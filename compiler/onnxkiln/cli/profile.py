@@ -7,7 +7,7 @@ from typer import Option
 
 from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags, Seconds
 from onnxkiln.cli.loading import open_session, refuse_overwriting, with_feeds
-from onnxkiln.cli.output import Output, abridged, counted, duration, schedule_kind, table
+from onnxkiln.cli.output import Output, abridged, counted, duration, in_form, schedule_kind, table
 from onnxkiln_runtime.system.atomic_file import atomic_file
 
 if TYPE_CHECKING:
@@ -70,7 +70,8 @@ def _by_kernel(taken: "Profile", top: int) -> list[str]:
     rows: list[tuple[str, ...]] = [("Step", *_COSTS, "Schedule", "Operators", "First node")]
     for kernel in slowest or taken.kernels:
         operators = abridged(list(dict.fromkeys(kernel.op_types)), 4)
-        origin = kernel.schedule, operators, (kernel.nodes or [kernel.name])[0]
+        schedule = in_form(kernel.schedule, kernel.form)
+        origin = schedule, operators, (kernel.nodes or [kernel.name])[0]
         rows.append((str(kernel.index), *_costs(taken, [kernel]), *origin))
     return table(rows, ">>>>>>><<<")
 
@@ -78,7 +79,7 @@ def _by_kernel(taken: "Profile", top: int) -> list[str]:
 def _by_schedule(taken: "Profile") -> list[str]:
     groups: dict[str, list[Kernel]] = {}
     for kernel in taken.kernels:
-        groups.setdefault(schedule_kind(kernel.schedule), []).append(kernel)
+        groups.setdefault(in_form(schedule_kind(kernel.schedule), kernel.form), []).append(kernel)
     ranked = sorted(groups.items(), key=lambda group: -sum(kernel.share for kernel in group[1]))
     rows = [(schedule, *_costs(taken, kernels)) for schedule, kernels in ranked]
     return table([("Schedule", *_COSTS), *rows], "<>>>>>>")

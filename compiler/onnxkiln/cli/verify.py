@@ -24,7 +24,8 @@ def verify(
             min=0,
             metavar="E",
             help="The largest relative L2 error of an output. "
-            "Default: 1e-4; 1e-2 with 16-bit floats; 0.1 with quantised activations.",
+            "Default: 1e-4; 1e-2 with 16-bit floats; 0.1 with quantised activations; "
+            "plus --max-error, or what --precision usually costs.",
         ),
     ] = None,
     repro: Annotated[
@@ -50,7 +51,8 @@ def verify(
         from onnxkiln.tools.verify.reference import reference_name
         from onnxkiln.tools.verify.verifier import Verifier
 
-        verifier = Verifier(model, flags.keywords(), running.threads or 0, tolerance, Path(scratch))
+        keywords = flags.keywords(running.inputs)
+        verifier = Verifier(model, keywords, running.threads or 0, tolerance, Path(scratch))
         feeds, errors = with_feeds(
             verifier.session.manifest.inputs, flags, running, verifier.errors
         )

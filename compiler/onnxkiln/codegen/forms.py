@@ -22,3 +22,8 @@ class Form(StrEnum):
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
     TF32 = "tf32"
+
+    @property
+    def label(self) -> str:
+        """Empty for a kernel that computes as the model is written, in whatever type."""
+        return "" if self is Form.FLOAT32 else self.value

@@ -35,6 +35,13 @@ class TiedBuffers(NamedTuple):
     output: Buffer
 
 
+class Work(NamedTuple):
+    """Of one call, with its weights in the cache."""
+
+    flops: Size
+    cycles: Size
+
+
 @dataclass(frozen=True)
 class Stage:
     """`tasks` independent pieces of work. The next stage starts when all are done."""
@@ -89,8 +96,16 @@ class KernelPlan(ABC):
     def amounts(self) -> dict[str, Size]:
         """Its work and memory, by name, from which the tuner predicts its speed."""
 
+    @abstractmethod
+    def work(self) -> Work:
+        """From which an error budget chooses among forms."""
+
+    @abstractmethod
+    def inputs(self) -> list[Value]:
+        """The kernel's parameters that are read as they are."""
+
     def machine(self) -> dict[str, int]:
-        """The same, for what it knows of the hardware."""
+        """What it knows of the hardware, for the tuner."""
         return {}
 
     def knob(self, name: str, default: _T, choices: Sequence[_T]) -> _T:
@@ -137,6 +152,13 @@ class Plan(KernelPlan):
             "temporary bytes": sum(map(byte_size, self.temporaries)),
         }
 
+    def work(self) -> Work:
+        stages = [(stage, sizes.less(0, stage.tasks)) for stage in self.stages]
+        return Work(
+            sizes.total(stage.flops * runs for stage, runs in stages),
+            sizes.total(stage.cycles * runs for stage, runs in stages),
+        )
+
     def machine(self) -> dict[str, int]:
         return {
             "vector bytes": self.target.vector_bytes,
@@ -174,7 +196,6 @@ class Plan(KernelPlan):
         return other
 
     def inputs(self) -> list[Value]:
-        """The kernel's parameters that are read as they are."""
         needed = set(self.kernel.body.results)
         for node in reversed(self.kernel.body.nodes):
             if node.result in needed:

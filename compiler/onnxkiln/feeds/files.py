@@ -1,5 +1,6 @@
 """Tensors in files: .npz, .npy, ONNX's .pb, and test-data folders of those."""
 
+import os
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -66,6 +67,27 @@ def read_feeds(sources: Sequence[str], ports: Sequence[Port]) -> dict[str, Any]:
         else:
             add_file(path, None)
     return feeds
+
+
+def read_samples(
+    samples: Sequence[Mapping[str, Any] | str | os.PathLike[str]], ports: Sequence[Port]
+) -> list[dict[str, Any]]:
+    """Several sets of inputs. Sources are joined until their set is complete."""
+    required = {port.name for port in ports if not (port.default or port.optional)}
+    sets: list[dict[str, Any]] = []
+    pending: list[str] = []
+    for sample in samples:
+        if isinstance(sample, Mapping):
+            sets.append(dict(sample))
+            continue
+        pending.append(os.fspath(sample))
+        if required <= (feeds := read_feeds(pending, ports)).keys():
+            sets.append(feeds)
+            pending = []
+    if pending:
+        missing = sorted(required - feeds.keys())
+        raise InvalidArgument(f"{', '.join(pending)}: the inputs {missing} are missing")
+    return sets
 
 
 @contextmanager

@@ -39,6 +39,7 @@ class Step:
     nodes: Sequence[str] = ()
     op_types: Sequence[str] = ()
     schedule: str = ""
+    form: str = ""  # Such as "int16", if it has a cheaper one than the model asks for.
     flops: int | str = 0  # Always 0, as is `bytes`: they depend on sizes, so a profile has them.
     bytes: int | str = 0
     after: Sequence[int] = ()  # The steps whose results this one reads.
@@ -61,6 +62,8 @@ class Manifest:
     steps: Sequence[Step] = ()
     # For a GPU: {"functions", "library", "architecture", "weights", "host_reads"}.
     device: dict[str, Any] = field(default_factory=dict)
+    # For a compile with a precision or an error budget: what it asked for, chose and measured.
+    precision: dict[str, Any] = field(default_factory=dict)
 
     def to_json(self) -> bytes:
         document = {"format_version": FORMAT_VERSION, **asdict(self)}

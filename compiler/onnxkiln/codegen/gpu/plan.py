@@ -13,7 +13,7 @@ from onnxkiln_passes.ir.graph import Node, Value
 from onnxkiln_passes.ir.sizes import Size
 
 from ..kernel import flat
-from ..plan import KernelPlan, Packed
+from ..plan import KernelPlan, Packed, Work
 from .emitter import ThreadBody
 from .limits import THREADS
 
@@ -40,6 +40,13 @@ class GpuPlan(KernelPlan):
             "flops": sum(grid.flops for grid in self.grids),
             "tasks": sum(grid.blocks for grid in self.grids),
         }
+
+    def work(self) -> Work:
+        flops = sizes.total(grid.flops * grid.active for grid in self.grids)
+        return Work(flops, flops)
+
+    def inputs(self) -> list[Value]:
+        return list(self.kernel.body.params)
 
     def operands(self, node: Node) -> list[Formula]:
         """As the kernel's, but a product's weights are laid out when the artifact is written."""

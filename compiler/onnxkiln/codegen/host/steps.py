@@ -97,7 +97,7 @@ class Steps:
         return Launch(
             substitute(variant.margin, outer),
             name,
-            self.describe(node, schedule=plan.schedule),
+            self.describe(node, schedule=plan.schedule, form=plan.form.label),
             first_stage,
             [arguments[x] for x in plan.inputs()],
             [self.weights.packed(plan, buffer, arguments) for buffer in plan.packed],

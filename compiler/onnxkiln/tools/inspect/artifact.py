@@ -26,6 +26,7 @@ def describe_artifact(artifact: Artifact) -> dict[str, Any]:
         },
         "target": manifest.target,
         "options": manifest.options,
+        "precision": manifest.precision,
     }
 
 

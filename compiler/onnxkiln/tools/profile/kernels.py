@@ -21,6 +21,7 @@ class Kernel:
     index: int
     name: str
     schedule: str
+    form: str
     nodes: Sequence[str]
     op_types: Sequence[str]
     after: Sequence[int]
@@ -68,6 +69,7 @@ def take_profile(
             index,
             step.name,
             step.schedule,
+            step.form,
             step.nodes,
             step.op_types,
             step.after,

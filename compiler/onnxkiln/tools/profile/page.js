@@ -130,7 +130,7 @@ const COLUMNS = [
   ["GB/s", gigabytes, digits],
   ...(peak ? [["Of peak", (kernel) => kernel.of_peak, percent]] : []),
   ["Operators", operators],
-  ["Schedule", (kernel) => kernel.schedule],
+  ["Schedule", (kernel) => `${kernel.schedule} ${kernel.form}`.trim()],
   ["ONNX nodes", (kernel) => kernel.nodes.join(", ")],
 ];
 
@@ -170,7 +170,7 @@ function select(step, clicked) {
   add(add(details, "p"), "b", {}, `Step ${step}: ${operators(kernel)}`);
   const calls = kernel.calls > 1 ? ` in ${kernel.calls} calls` : "";
   add(details, "p", {}, `${duration(kernel.seconds)}${calls}, ${percent(kernel.share)} of the run`);
-  add(details, "p", {}, `Schedule: ${kernel.schedule}`);
+  add(details, "p", {}, `Schedule: ${kernel.schedule} ${kernel.form}`.trim());
   add(details, "p", {}, "ONNX nodes:");
   const list = add(details, "ul");
   for (const node of kernel.nodes) add(list, "li", {}, node);
@@ -190,8 +190,8 @@ document.onclick = ({ target }) => {
 };
 byId("filter").oninput = ({ target }) => {
   for (const element of document.querySelectorAll("[data-step]")) {
-    const { nodes, op_types, schedule } = byStep.get(Number(element.dataset.step));
-    const text = [...nodes, ...op_types, schedule].join("\n").toLowerCase();
+    const { nodes, op_types, schedule, form } = byStep.get(Number(element.dataset.step));
+    const text = [...nodes, ...op_types, schedule, form].join("\n").toLowerCase();
     element.classList.toggle("filtered", !text.includes(target.value.toLowerCase()));
   }
 };

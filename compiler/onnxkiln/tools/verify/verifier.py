@@ -12,6 +12,7 @@ from onnxkiln import driver
 from onnxkiln.difference import relative_error
 from onnxkiln.feeds.files import write_npz
 from onnxkiln.options import CompileOptions
+from onnxkiln.precision.groups import NOMINAL_ERRORS
 from onnxkiln.tools.verify.blame import guilty_stage
 from onnxkiln.tools.verify.parts import Whole
 from onnxkiln.tools.verify.reference import Reference
@@ -21,6 +22,7 @@ from onnxkiln_runtime import InferenceSession, SessionOptions
 from onnxkiln_runtime.errors import Fail
 
 FLOAT32_TOLERANCE, HALF_TOLERANCE, QUANTISED_TOLERANCE = 1e-4, 1e-2, 1e-1
+_PRODUCTS_OF_ERROR, _MOST_ACCEPTED = 20, 0.5  # A model has the error of this many products.
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _QUANTISING = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
 
@@ -38,6 +40,13 @@ class Divergence:
     nodes: int  # In the small model.
 
 
+def _accepted_error(keywords: Mapping[str, Any]) -> float:
+    """What the options have asked to trade for speed."""
+    if form := keywords.get("precision"):
+        return min(_PRODUCTS_OF_ERROR * NOMINAL_ERRORS.get(form, 0), _MOST_ACCEPTED)
+    return float(keywords.get("max_error", 0))
+
+
 class Verifier:
     def __init__(
         self,
@@ -50,10 +59,13 @@ class Verifier:
         self._model, self._threads, self._scratch = model, threads, scratch
         self._keywords = keywords
         # Parts already have the fixed sizes, and their own outputs.
-        dropped = ("shapes", "dims", "keep", "dump_ir")
+        # A budget was met on these inputs, so a larger difference is there in float32 too.
+        dropped = ("shapes", "dims", "keep", "dump_ir", "max_error", "inputs")
         self._part_keywords = {key: value for key, value in keywords.items() if key not in dropped}
         self.session = self._compile(model, keywords)
-        self.tolerance = self._usual_tolerance() if tolerance is None else tolerance
+        if tolerance is None:
+            tolerance = self._usual_tolerance() + _accepted_error(keywords)
+        self.tolerance = tolerance
 
     def errors(self, feeds: dict[str, Any]) -> dict[str, float]:
         """The relative error of each output."""

@@ -1,0 +1,1 @@
+"""Gives kernels cheaper forms: one that is named, or those that fit an error budget."""
