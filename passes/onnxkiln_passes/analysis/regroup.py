@@ -26,10 +26,10 @@ def factors(old: Shape, new: Shape) -> list[Factor] | None:
         (a, old_axis), (b, new_axis) = before.pop(), after.pop()
         if a == b:
             found.append(Factor(a, old_axis, new_axis))
-        elif (rest := _exact_quotient(b, a)) is not None:
+        elif (rest := exact_quotient(b, a)) is not None:
             found.append(Factor(a, old_axis, new_axis))
             after.append((rest, new_axis))
-        elif (rest := _exact_quotient(a, b)) is not None:
+        elif (rest := exact_quotient(a, b)) is not None:
             found.append(Factor(b, old_axis, new_axis))
             before.append((rest, old_axis))
         else:
@@ -37,7 +37,7 @@ def factors(old: Shape, new: Shape) -> list[Factor] | None:
     return None if before or after else found
 
 
-def _exact_quotient(a: Size, b: Size) -> Size | None:
+def exact_quotient(a: Size, b: Size) -> Size | None:
     quotient = a // b
     return quotient if quotient * b == a and sizes.at_most(0, quotient) else None
 

@@ -240,7 +240,8 @@ def _takes(reader: _Group, group: _Group, shared: bool) -> bool:
     rereads_cheaply = all(_moves(n) or n.attrs.get("fn") in _CHEAP for n in group.nodes)
     if rereads_cheaply and _decodes_cache(reader, group):
         return True
-    return rereads_cheaply and not {composites.pool, composites.attention} & set(anchors)
+    rereading = {composites.pool, composites.attention, composites.ragged_attention}
+    return rereads_cheaply and rereading.isdisjoint(anchors)
 
 
 def _decodes_cache(reader: _Group, group: _Group) -> bool:

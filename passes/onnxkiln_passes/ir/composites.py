@@ -6,13 +6,13 @@ A body may emit no check: its operands' sizes already agree.
 from __future__ import annotations
 
 import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from . import primitives as p
 from . import scalars
 from .graph import Value
 from .op import Composite
-from .ops import constant, mean, squeeze, swap_last
+from .ops import constant, mean, narrow, squeeze, swap_last
 from .primitives import Axes, Pads
 from .scalars import Arithmetic
 from .sizes import Shape, Size
@@ -116,3 +116,48 @@ def attention(
     if nan_to_zero:
         weights = q.apply("select", q.apply("isnan", weights), 0, weights)
     return p.matmul(weights, v)
+
+
+def _spans(starts: Value, longest: Size) -> tuple[Value, Value]:
+    """The rows of each text, [texts, longest], and which of them the text has."""
+    texts = starts.shape[0] - 1
+    first, end = (p.reshape(narrow(starts, 0, k, texts), shape=(texts, 1)) for k in (0, 1))
+    rows = first + p.iota(shape=(longest,), axis=0)
+    return starts.apply("select", rows < end, rows, 0), rows < end
+
+
+@Composite
+def ragged_attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value,
+    keep: Value,
+    fill: Value,
+    query_starts: Value,
+    key_starts: Value,
+    *,
+    most_queries: Size,
+    most_keys: Size,
+    **attrs: Any,
+) -> Value:
+    """`attention` within each of several texts, whose rows lie end to end in `q`, `k` and `v`.
+
+    Text `t` has the rows from `starts[t]` up to `starts[t + 1]`. The masks count rows from the
+    start of each text, and broadcast to [..., texts, most_queries, most_keys].
+    """
+    queries, _ = _spans(query_starts, most_queries)
+    keys, present = _spans(key_starts, most_keys)
+    texts, visible = keys.shape[0], p.reshape(present, shape=(keys.shape[0], 1, most_keys))
+
+    def by_text(x: Value, rows: Value) -> Value:
+        return p.gather(x, rows, axis=x.rank - 2)
+
+    values = q.apply("select", p.reshape(present, shape=(*keys.shape, 1)), by_text(v, keys), 0)
+    masks = bias, keep & visible, q.apply("select", visible, fill, -math.inf)
+    mixed = attention.body(by_text(q, queries), by_text(k, keys), values, *masks, **attrs)
+    row = p.iota(shape=(q.shape[-2], 1), axis=0)
+    text = _sum((narrow(query_starts, 0, 1, texts) <= row).astype(row.dtype), 1)
+    place = row - p.gather(query_starts, text, axis=0)
+    index = (p.reshape(x, shape=q.shape[-2:-1]) for x in (text, place))
+    return p.gather(mixed, *index, axis=mixed.rank - 3)

@@ -10,6 +10,7 @@ from ..target import Target
 from .attention import attention
 from .attention.cache_update import cache_update
 from .attention.linear import recurrence
+from .attention.ragged import ragged_attention
 from .conv.depthwise import depthwise
 from .conv.expand_depthwise import expand_depthwise
 from .conv.winograd import winograd
@@ -29,6 +30,7 @@ SCHEDULES: tuple[Callable[[Plan], bool], ...] = (
     recurrence,
     trees,
     attention,
+    ragged_attention,
     expand_depthwise,
     gated,
     grouped,

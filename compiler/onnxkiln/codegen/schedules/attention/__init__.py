@@ -47,7 +47,8 @@ def attention(plan: Plan) -> bool:
 class _Attention:
     def __init__(self, plan: Plan, node: Node) -> None:
         self.plan, self.attrs = plan, node.attrs
-        q, k, v, *self.masks = plan.kernel.operands(node)
+        self.finish: Callable[[Shape, Expr], tuple[Load, Expr]] = plan.kernel.finish
+        q, k, v, *self.masks = plan.kernel.operands(node)[:6]
         self.q = Formula(F32, q.shape, lambda index: q[index] * node.attrs["scale"])
         # Keys and values that many blocks of queries read are worth laying side by side first.
         self.copies = plan.knob(
@@ -85,35 +86,32 @@ class _Attention:
             extents = (run_count, *self.heads, e.index(blocks // run_count))
             run, *head, block = map(e.index, sizes.unravel(task, extents), extents)
             first = e.index(run * extents[-1] + block) * self.tile.width
-            count = e.index(sizes.minimum(self.tile.width, self.queries - first))
-            e.choose(
-                at_least(self.queries - first, _FEW_QUERIES + 1),
-                lambda: self._many(e, tuple(head), first),
-                lambda: self._few(e, tuple(head), first, count),
-            )
-            with e.loop(count) as row:
-                query = e.index(first + row, self.queries)
-                self._settle_unweighted(e, tuple(head), row)
-
-                def store(column: Size) -> None:
-                    e.store(
-                        *self.plan.kernel.finish((*head, query, column), self.rows[row, column])
-                    )
-
-                e.vectors(self.size, [self.tile.lanes], store)
+            self.emit_block(e, tuple(head), first)
 
         heads, depth = sizes.product(self.heads), self.depth + self.size
         cycles = heads * self.tile.cycles(self.queries, depth + 16, self.keys)
         flops = 2 * heads * self.queries * self.keys * depth
-        self.plan.stages.append(
-            Stage(
-                heads * blocks,
-                cycles,
-                body,
-                [*self.buffers, self.totals, *self.transposed_masks.values()],
-                flops,
-            )
+        self.plan.stages.append(Stage(heads * blocks, cycles, body, self.memory(), flops))
+
+    def memory(self) -> list[Buffer]:
+        return [*self.buffers, self.totals, *self.transposed_masks.values()]
+
+    def emit_block(self, e: Emitter, head: Shape, first: Size) -> None:
+        """Computes and stores one head's block of queries."""
+        count = e.index(sizes.minimum(self.tile.width, self.queries - first))
+        e.choose(
+            at_least(self.queries - first, _FEW_QUERIES + 1),
+            lambda: self._many(e, head, first),
+            lambda: self._few(e, head, first, count),
         )
+        with e.loop(count) as row:
+            query = e.index(first + row, self.queries)
+            self._settle_unweighted(e, head, row)
+
+            def store(column: Size) -> None:
+                e.store(*self.finish((*head, query, column), self.rows[row, column]))
+
+            e.vectors(self.size, [self.tile.lanes], store)
 
     def _score(self, dot: Expr, masks: Iterable[Expr]) -> Expr:
         bias, keep, fill = masks
