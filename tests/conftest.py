@@ -1,6 +1,7 @@
 import os
 import tempfile
 
+os.environ.pop("ONNXKILN_OPTIONS", None)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 

@@ -10,14 +10,12 @@ if TYPE_CHECKING:
     from onnxkiln_runtime import *  # noqa: F403
 
     from .driver import compile as compile
-    from .install import install_as_onnxruntime as install_as_onnxruntime
-    from .session import InferenceSession as InferenceSession  # type: ignore[assignment]
+    from .session import InferenceSession as InferenceSession
     from .tuning.tuner import tune as tune
 
 _HOMES = {
     "compile": ".driver",
     "InferenceSession": ".session",
-    "install_as_onnxruntime": ".install",
     "tune": ".tuning.tuner",
 }
 

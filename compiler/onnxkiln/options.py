@@ -28,6 +28,7 @@ class CompileOptions:
     denotations: Mapping[str, int] = field(default_factory=dict)  # Fixed sizes, by denotation.
     opt_level: int = 3
     records: str | os.PathLike[str] | None = None
+    data_folder: str | os.PathLike[str] | None = None  # Of the external data of a model in memory.
     dump_ir: str | os.PathLike[str] | None = None
     keep: Sequence[str] = ()  # Inner tensors to expose as outputs.
     mem_pattern: bool = True  # Reuse a tensor's memory after its last use.

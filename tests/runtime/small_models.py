@@ -68,3 +68,9 @@ def divide_and_pick():
             picked = Gather(quotient, places)
         }"""
     )
+
+
+def save_external(path, weights=WEIGHTS, location="weights.bin"):
+    (path.parent / location).unlink(missing_ok=True)
+    onnx.save(dense(weights), path, save_as_external_data=True, location=location, size_threshold=0)
+    return path

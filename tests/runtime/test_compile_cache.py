@@ -5,46 +5,22 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 
 import numpy as np
 import onnx
 import pytest
 import stand_in
-from small_models import WEIGHTS, check_dense, dense, dense_input
+from small_models import WEIGHTS, check_dense, dense, dense_input, save_external
 
 import onnxkiln
 from onnxkiln import driver
-from onnxkiln.cache import compiler_digest, key
-from onnxkiln.cache.directory import cache_directory
+from onnxkiln.cache import compiler_digest, key, notice
 from onnxkiln.cache.store import prune
 from onnxkiln_runtime import errors
 
 X = dense_input()
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    """A cache with no artifacts, which shares the test run's kernels to save time."""
-    (kernels := cache_directory() / "kernels").mkdir(parents=True, exist_ok=True)
-    (folder := tmp_path / "cache").mkdir()
-    (folder / "kernels").symlink_to(kernels)
-    monkeypatch.setenv("ONNXKILN_CACHE", str(folder))
-    return folder
-
-
-@pytest.fixture
-def compiles(monkeypatch, cache):
-    """The options of each compile."""
-    seen, real = [], driver.compile
-    monkeypatch.setattr(driver, "compile", lambda *a, **k: seen.append(k) or real(*a, **k))
-    return seen
-
-
-def save_external(path, weights=WEIGHTS, location="weights.bin"):
-    (path.parent / location).unlink(missing_ok=True)
-    onnx.save(dense(weights), path, save_as_external_data=True, location=location, size_threshold=0)
-    return path
 
 
 def run(source, options=None):
@@ -206,10 +182,60 @@ def test_a_full_disk_during_a_compile(dense_path, tmp_path, monkeypatch):
     assert (tmp_path / "m.kiln").read_text() == "earlier"
 
 
-def test_a_cache_that_cannot_be_made_says_how_to_move_it(dense_path, monkeypatch):
+def test_a_cache_that_cannot_be_written_gives_way_to_a_temporary_one(
+    dense_path, compiles, tmp_path, monkeypatch, caplog
+):
     monkeypatch.setenv("ONNXKILN_CACHE", str(dense_path))
-    with pytest.raises(errors.Fail, match="ONNXKILN_CACHE"):
-        run(dense_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    for _ in range(2):
+        check_dense(run(dense_path), X)
+    assert "Cannot write to the cache" in caplog.text and "$ONNXKILN_CACHE" in caplog.text
+    assert len(compiles) == len(list(tmp_path.glob("onnxkiln-cache-*/*/artifacts/*.kiln"))) == 1
+
+
+def test_bytes_find_their_external_data(tmp_path, monkeypatch):
+    for name, scale in (("here", 2), ("named", 3)):
+        (tmp_path / name).mkdir()
+        model = save_external(tmp_path / name / "m.onnx", scale * WEIGHTS).read_bytes()
+    monkeypatch.chdir(tmp_path / "here")
+    check_dense(run(model), X, 2 * WEIGHTS)
+    options = onnxkiln.SessionOptions()
+    entry = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(entry, str(tmp_path / "named"))
+    check_dense(run(model, options), X, 3 * WEIGHTS)
+    with pytest.raises(errors.InvalidGraph, match="outside"):
+        run(model.replace(b"weights.bin", b"../weig.bin"))
+
+
+@pytest.fixture
+def slow_compiles(monkeypatch, cache):
+    """Each compile lasts until a notice of it has been written, or for a moment."""
+    written, real, show = threading.Event(), driver.compile, notice._write
+    monkeypatch.setattr(notice, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(notice, "_write", lambda text: show(text) or written.set())
+    monkeypatch.setattr(driver, "compile", lambda *a, **k: (written.wait(0.5), real(*a, **k)))
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_slow_compile_is_announced(dense_path, slow_compiles, capsys, monkeypatch, terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    run(dense_path)
+    printed = capsys.readouterr()
+    assert f"compiling {str(dense_path)!r}" in printed.err and not printed.out
+    assert printed.err.endswith("\r\x1b[K" if terminal else "cache.\n")
+    run(dense_path)
+    assert not capsys.readouterr().err
+
+
+def test_the_log_level_silences_the_notice(dense_path, slow_compiles, capsys):
+    run(dense_path, stand_in.options(log_severity_level=3))
+    assert not capsys.readouterr().err
+
+
+def test_a_quick_compile_is_not_announced(dense_path, cache, capsys, monkeypatch):
+    monkeypatch.setattr(notice, "QUIET_SECONDS", 3600)
+    run(dense_path)
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -273,25 +299,15 @@ def test_hugging_faces_store_of_shared_blobs(tmp_path, shared):
         onnxkiln.compile(snapshot / "m.onnx", tmp_path / "m.kiln")
 
 
+def test_saving_under_onnxs_name_warns():
+    with pytest.warns(UserWarning, match="not ONNX") as caught:
+        onnxkiln.SessionOptions().optimized_model_filepath = "saved.ONNX"
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("ignore:optimized_model_filepath")
 def test_saving_never_replaces_the_model(dense_path):
     before = dense_path.read_bytes()
     with pytest.raises(errors.InvalidArgument, match="would replace"):
         run(dense_path, stand_in.options(optimized_model_filepath=dense_path))
     assert dense_path.read_bytes() == before
-
-
-def test_install_as_onnxruntime(dense_path):
-    run(dense_path)
-    code = """import importlib.util, sys, onnxkiln
-onnxkiln.install_as_onnxruntime()
-onnxkiln.install_as_onnxruntime()
-import onnxruntime
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, NoSuchFile, NotImplemented
-assert importlib.util.find_spec("onnxruntime") and onnxruntime.OrtValue is onnxkiln.OrtValue
-session = onnxruntime.InferenceSession(sys.argv[1])
-assert type(session) is onnxkiln.InferenceSession
-try:
-    session.run(None, {"x": [1]})
-except InvalidArgument:
-    sys.exit(7)"""
-    assert python(code, dense_path).wait() == 7

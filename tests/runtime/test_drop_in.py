@@ -95,6 +95,57 @@ def test_providers(ort, session, dense_path):
     check_dense(session.run(None, {"x": X}), X)
 
 
+@pytest.mark.filterwarnings("ignore:.* provider ")
+@pytest.mark.parametrize(
+    ("providers", "options"), [(CPU, None), ([CPU], [None]), ([CPU], [{}, {}]), ([[CPU, {}]], None)]
+)
+def test_malformed_providers_fall_back_to_the_cpu(ort, dense_path, providers, options):
+    session = ort.InferenceSession(dense_path, None, providers, options)
+    assert session.get_providers() == [CPU]
+    with pytest.raises((ValueError, RuntimeError)):
+        ort.InferenceSession(dense_path, None, providers, options, enable_fallback=False)
+
+
+def test_providers_in_the_options(ort, dense_path):
+    options = ort.SessionOptions()
+    assert not options.has_providers()
+    options.add_provider_for_devices(ort.get_ep_devices()[:1], {})
+    assert options.has_providers()
+    assert ort.InferenceSession(dense_path, options).get_providers() == [CPU]
+
+
+def test_private_attributes_that_libraries_read(ort, session, dense_path):
+    assert (session._model_path, session._model_bytes) == (str(dense_path), None)
+    assert (session._providers, session._provider_options) == ([CPU], {CPU: {}})
+    assert [arg.name for arg in session._inputs_meta + session._outputs_meta] == ["x", "y", "best"]
+    assert session._model_meta.version == 7 and session._sess_options.enable_mem_pattern
+    in_memory = ort.InferenceSession(content := dense_path.read_bytes())
+    assert (in_memory._model_path, in_memory._model_bytes) == (None, content)
+
+
+def test_settings_that_change_no_result(ort, dense_path):
+    ort.preload_dlls()
+    assert ort.get_build_info() and not ort.has_collective_ops()
+    options, run_options = ort.SessionOptions(), ort.RunOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = -1
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    run_options.only_execute_path_to_fetches = True
+    session = ort.InferenceSession(dense_path, options)
+    session.enable_fallback()
+    check_dense(session.run(None, {"x": X}, run_options), X)
+
+
+def test_devices_memory_and_capsules(ort):
+    device = ort.OrtDevice.make("cpu", 0)
+    assert (device.device_id(), device.device_type(), device.device_vendor_id()) == (0, 0, 0)
+    allocator = ort.OrtAllocatorType.ORT_DEVICE_ALLOCATOR
+    memory = ort.OrtMemoryInfo("Cpu", allocator, 0, ort.OrtMemType.DEFAULT)
+    assert (memory.name, memory.device_id, memory.allocator_type) == ("Cpu", 0, allocator)
+    assert ort.OrtValue.ortvalue_from_numpy(X, "cpu", 0, vendor_id=-1).device_name() == "cpu"
+    value = ort.OrtValue.from_dlpack(X.__dlpack__())
+    assert value.data_ptr() == X.ctypes.data and value.shape() == [2, 4]
+
+
 def test_option_defaults(ort):
     options = ort.SessionOptions()
     assert options.graph_optimization_level == ort.GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -113,6 +164,7 @@ def test_option_defaults(ort):
         options.intra_op_threads = 1
 
 
+@pytest.mark.filterwarnings("ignore:optimized_model_filepath")
 @pytest.mark.parametrize("level", ["DISABLE_ALL", "ENABLE_BASIC", "ENABLE_EXTENDED"])
 def test_levels_and_the_saved_model(ort, dense_path, tmp_path, level):
     options = ort.SessionOptions()

@@ -105,7 +105,7 @@ def test_values_from_buffers_lists_scalars_and_strings():
         lambda: OrtValue.ortvalue_from_shape_and_type([-1], np.float32),
         lambda: OrtValue.ortvalue_from_shape_and_type([1], 999),
         lambda: OrtValue.ortvalue_from_numpy(X, "cuda"),
-        lambda: stand_in.options(intra_op_num_threads=-1),
+        lambda: stand_in.options(intra_op_num_threads=-2),
         lambda: stand_in.options(graph_optimization_level=7),
         lambda: rt.SessionOptions().add_free_dimension_override_by_name("n", 1.5),
         lambda: rt.InferenceSession(7),

@@ -4,25 +4,26 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from onnxkiln_runtime.baked.labels import named_cache, user_cache_folder
 from onnxkiln_runtime.errors import Fail
 
 
 def cache_directory() -> Path:
     """`$ONNXKILN_CACHE`, which may not exist yet, or the user's cache folder."""
-    if chosen := os.environ.get("ONNXKILN_CACHE"):
-        return Path(chosen).expanduser()
-    return user_cache("onnxkiln", os.R_OK)
+    return named_cache() or user_cache("onnxkiln", os.R_OK)
 
 
 def user_cache(name: str, access: int) -> Path:
     """A folder in the user's cache, or among the temporary files for a user who has no home."""
-    from platformdirs import user_cache_path
-
-    with suppress(OSError, RuntimeError):
-        if (folder := user_cache_path(name)).is_absolute():
+    with suppress(OSError):
+        if (folder := user_cache_folder(name)).is_absolute():
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, access, effective_ids=True):
                 return folder
+    return temporary_cache(name)
+
+
+def temporary_cache(name: str) -> Path:
     return _private_temporary_folder() / name
 
 

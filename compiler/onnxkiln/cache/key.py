@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from onnxkiln_runtime.api.providers import hardware
+from onnxkiln_runtime.baked import labels
 from onnxkiln_runtime.errors import OnnxKilnError
 from onnxkiln_runtime.format.artifact import Source
 from onnxkiln_runtime.system import cpu, mapping
@@ -19,41 +21,79 @@ from .compiler_digest import compiler_digest
 from .files import read_cached, write_cached
 
 
-def cache_key(model: Source, options: Mapping[str, Any], notes: Path) -> str | None:
-    """None if the result must not be cached. `notes` keeps facts that are slow to find again."""
-    custom_ops = options.get("custom_ops", ())
+class ModelFiles:
+    """A model and its external data, as they are now. `notes` keeps what is slow to find again."""
+
+    def __init__(self, model: Source, options: Mapping[str, Any], notes: Path) -> None:
+        self.model = model
+        own_digest = _digest(model)
+        self.locations = _noted_locations(model, notes / f"{own_digest}.external")
+        self.data_files = [labels.data_folder(model, options) / name for name in self.locations]
+        self.digests = [own_digest, *map(_digest, self.data_files)]
+
+    def have_changed(self) -> bool:
+        return self.digests != [_digest(self.model), *map(_digest, self.data_files)]
+
+
+def cache_key(files: ModelFiles, options: Mapping[str, Any]) -> str | None:
+    """None if the result must not be cached."""
     # What a Python function over IR will do cannot be digested, and a dump needs a compile.
-    if options.get("dump_ir") or any(not op.results for op in custom_ops):
+    if options.get("dump_ir") or any(not op.results for op in options.get("custom_ops", ())):
         return None
-    if "inputs" in options:  # Nor are samples, which may be any object or folder.
-        return None
-    if isinstance(model, bytes):
-        contents = [xxh3_128_hexdigest(model)]
-    else:
-        contents = [_file_digest(model)]
-        locations = _noted_locations(model, notes / f"{contents[0]}.external")
-        contents += [_file_digest(Path(model).parent / location) for location in locations]
-    described = dict(options) | {
-        "custom_ops": sorted((op.name, op.results) for op in custom_ops),
-        "records": options.get("records") and _file_digest(options["records"]),
-    }
+    placement = [options.get(key) for key in labels.PLACEMENT]
     gpus = [] if options["target"] == "cpu" else [d.metadata for d in hardware(options["target"])]
-    machine = [cpu.triple(), cpu.model_name(), sorted(cpu.features()), gpus]
-    facts = [contents, described, machine, compiler_digest(), os.environ.get("ONNXKILN_CC", "")]
-    return xxh3_128_hexdigest(json.dumps(facts, sort_keys=True, default=str).encode())
+    is_native = options.get("cpu") in (None, "native")
+    machine = [cpu.triple(), cpu.model_name(), sorted(cpu.features())] if is_native else []
+    return digest_of([files.digests, recipe(options), placement, machine, gpus])
 
 
-def _file_digest(path: str | os.PathLike[str]) -> str:
+def recipe(options: Mapping[str, Any]) -> str:
+    """A digest of the compiler and its options, but for where the code is to run."""
+    chosen = {k: v for k, v in labels.described(options).items() if k not in labels.PLACEMENT}
+    chosen["records"] = options.get("records") and _digest(options["records"])
+    samples = options.get("inputs", ())
+    chosen["inputs"] = [*map(_sample, samples if isinstance(samples, list | tuple) else [samples])]
+    return digest_of([chosen, compiler_digest(), os.environ.get("ONNXKILN_CC", "")])
+
+
+def digest_of(facts: object) -> str:
+    return xxh3_128_hexdigest(json.dumps(facts, sort_keys=True, default=_plain).encode())
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not hasattr(value, "__array__"):
+        return str(value)
+    array = np.asarray(value)
+    content = array.tolist() if array.dtype.hasobject else xxh3_128_hexdigest(array.tobytes())
+    return [str(array.dtype), array.shape, content]
+
+
+def _sample(sample: object) -> object:
+    """Feeds themselves, or the contents of a file, of NAME=FILE or of a folder."""
+    if not isinstance(sample, str | os.PathLike):
+        return sample
+    name, _, file = ("", "", sample) if os.path.exists(sample) else str(sample).partition("=")
+    paths = sorted(Path(file).rglob("*")) if os.path.isdir(file) else [Path(file)]
+    return [name, [(path.name, _digest(path)) for path in paths]]
+
+
+def _digest(source: Source) -> str:
     """Always of the content: a write through a memory map may leave the time stamps as they are."""
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+    if isinstance(source, bytes):
+        return xxh3_128_hexdigest(source)
+    if not (os.path.isfile(source) and os.access(source, os.R_OK)):
         return "absent"  # The compiler will say what is wrong.
     digest = xxh3_128()
-    for block in mapping.blocks(mapping.load(path)):
+    for block in mapping.blocks(mapping.load(source)):
         digest.update(block.data)
     return digest.hexdigest()
 
 
-def _noted_locations(model: str | os.PathLike[str], note: Path) -> list[str]:
+def _noted_locations(model: Source, note: Path) -> list[str]:
+    if isinstance(model, bytes) and b"location" not in model:
+        return []
     if (noted := read_cached(note)) is not None:
         return list(json.loads(noted))
     from onnxkiln import compile_lock
@@ -67,7 +107,7 @@ def _noted_locations(model: str | os.PathLike[str], note: Path) -> list[str]:
     return locations
 
 
-def _external_locations(path: str | os.PathLike[str]) -> list[str]:
+def _external_locations(model: Source) -> list[str]:
     import onnx
 
     from onnxkiln.frontend.reading.files import read_model
@@ -82,4 +122,4 @@ def _external_locations(path: str | os.PathLike[str]) -> list[str]:
                 for part in [value] if hasattr(value, "ListFields") else value:
                     yield from locations(part)
 
-    return sorted(set(locations(read_model(path))) - {OWN_FILE})
+    return sorted(set(locations(read_model(model))) - {OWN_FILE})

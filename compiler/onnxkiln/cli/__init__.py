@@ -2,15 +2,18 @@
 
 import atexit
 import gc
+import os
 import sys
 from typing import Annotated
 
 import typer
 
+import onnxkiln_alias
 from onnxkiln.cli import bench, compile, devices, export, inspect, profile, run, tune, verify
 from onnxkiln.cli.groups import with_groups
 from onnxkiln.cli.output import printable
 from onnxkiln_runtime import OnnxKilnError, __version__
+from onnxkiln_runtime.baked.labels import OPTIONS_VARIABLE
 
 COMMANDS = (
     compile.compile,
@@ -54,6 +57,9 @@ def _root(
 
 def main() -> None:
     atexit.register(gc.freeze)  # Or Python would spend up to a second freeing a model's IR.
+    # The commands take their own flags, and compare with the real ONNX Runtime.
+    os.environ.pop(OPTIONS_VARIABLE, None)
+    onnxkiln_alias.uninstall()
     try:
         app(prog_name="onnxkiln")
     except OnnxKilnError as error:

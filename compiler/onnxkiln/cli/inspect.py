@@ -72,8 +72,9 @@ def inspect(
             raise Unsupported(f"{model} has operators that onnxkiln does not support")
         if no_compile:
             return
-        with output.progress("Compiling"):
-            artifact = compiled(model, {"target": "cpu"} | keywords, Log.default())
+        with output.progress("Compiling") as progress:
+            options = {"target": "cpu", "progress": progress} | keywords
+            artifact = compiled(model, options, Log.default())
         facts |= describe_artifact(artifact)
         try:
             _add_working_memory(facts, artifact, flags, running)

@@ -41,7 +41,8 @@ def open_session(
         check_artifact_flags(model, session.manifest.inputs, flags, seeded=not run.inputs)
         return session
     options.optimized_model_filepath = str(save_as or "")
-    with output.progress("Compiling"):
+    with output.progress("Compiling") as progress:
+        keywords["progress"] = progress
         session = InferenceSession(model, options, compile_options=keywords)
     require_ranks(session.manifest.inputs)
     return session

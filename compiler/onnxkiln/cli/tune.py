@@ -108,7 +108,9 @@ def tracker(
 ) -> None:
     """Start the tracker of a tuning fleet."""
     from onnxkiln.codegen.tir.rpc import Address, serve_tracker
+    from onnxkiln.tuning.extra import require_extra
 
+    require_extra("tornado")
     serve_tracker(Address(host, port), lambda at: print(f"Tracker on {at}", flush=True))
 
 

@@ -53,7 +53,8 @@ class Imported:
 def import_model(model: Model, options: CompileOptions | None = None) -> Imported:
     proto = read_model(model)
     with _naming(model), building(Function()):
-        return _import(proto, TensorReader(model), options or CompileOptions())
+        options = options or CompileOptions()
+        return _import(proto, TensorReader(model, options.data_folder), options)
 
 
 @contextmanager
@@ -74,7 +75,7 @@ def declared_manifest(model: Model, options: CompileOptions) -> Manifest:
     """The ports and metadata that a model declares. An input with no rank is "unranked"."""
     proto = read_model(model)
     with _naming(model):
-        graph = Decoder(TensorReader(model), Strings(), {}).graph(proto.graph)
+        graph = Decoder(TensorReader(model, options.data_folder), Strings(), {}).graph(proto.graph)
         inputs, defaults = _inputs(proto, graph, options)
         outputs = list(map(ports.declared_output, _outputs(proto, options)))
     for port in inputs:

@@ -23,6 +23,7 @@ from onnxkiln_runtime.errors import InvalidArgument, Unsupported
 from .baseline import Baseline, Inputs
 from .clock import Clock
 from .confirming import Outcome, choices_of
+from .extra import require_extra
 from .machines import Fleet, Machines, ThisMachine
 from .measuring import Change
 from .run import search_and_confirm
@@ -84,6 +85,7 @@ def tune(
         raise Unsupported("Cannot tune a model whose custom operators are called at run time")
     if not path.parent.is_dir():
         raise InvalidArgument(f"Cannot write {path}: its folder does not exist.")
+    require_extra("xgboost")
     earlier = read_records(path).trials if path.exists() else []
     machines: Machines = Fleet(tracker, key) if tracker and key else ThisMachine()
     with closing(machines), compiling(), tempfile.TemporaryDirectory(prefix="onnxkiln-") as folder:

@@ -18,10 +18,6 @@ def set_default_logger_verbosity(verbosity: int) -> None:
     _defaults["verbosity"] = verbosity
 
 
-def disable_telemetry_events() -> None:
-    """There is no telemetry, so this always holds."""
-
-
 class Log(NamedTuple):
     """Writes to the logger `onnxkiln`, or `onnxkiln.LOGID`."""
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import operator
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from ..execution.program import ProgramOptions
 
 if TYPE_CHECKING:
     from .custom_ops import CustomOp
+    from .providers import OrtEpDevice
 
 MOST_THREADS = 4096
 
@@ -31,6 +33,16 @@ class ExecutionMode(IntEnum):
     ORT_PARALLEL = 1
 
 
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+class NotOnnxWarning(UserWarning):
+    """A file is about to get a name that promises another format."""
+
+
 def _integer(low: int, high: int) -> Callable[[Any], int]:
     def checked(value: Any) -> int:
         if not low <= (number := operator.index(value)) <= high:
@@ -40,15 +52,27 @@ def _integer(low: int, high: int) -> Callable[[Any], int]:
     return checked
 
 
-_thread_count = _integer(0, MOST_THREADS)
+def _saved_artifact_path(value: str | os.PathLike[str]) -> str:
+    if (path := os.fspath(value)).lower().endswith((".onnx", ".ort")):
+        warnings.warn(
+            f"optimized_model_filepath {path!r} will hold an onnxkiln artifact, which is not ONNX. "
+            "Name it .kiln. Saving an optimised ONNX model needs ONNX Runtime's native library.",
+            NotOnnxWarning,
+            stacklevel=4,
+        )
+    return path
+
+
+_thread_count = _integer(-1, MOST_THREADS)
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "graph_optimization_level": GraphOptimizationLevel,
     "execution_mode": ExecutionMode,
+    "execution_order": ExecutionOrder,
     "intra_op_num_threads": _thread_count,
     "inter_op_num_threads": _thread_count,
     "log_severity_level": _integer(-1, 4),
     "log_verbosity_level": _integer(0, 2**31),
-    "optimized_model_filepath": os.fspath,
+    "optimized_model_filepath": _saved_artifact_path,
     "profile_file_prefix": os.fspath,
 }
 
@@ -110,6 +134,7 @@ class SessionOptions(_Options):
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT  # The compiler decides.
     use_per_session_threads: bool = True
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
@@ -123,6 +148,25 @@ class SessionOptions(_Options):
         self._dims: dict[str, int] = {}
         self._denotations: dict[str, int] = {}
         self._custom_ops: dict[str, CustomOp] = {}
+        self._providers: dict[str, Mapping[str, str]] = {}
+
+    def add_provider(self, name: str, options: Mapping[str, str]) -> None:
+        """For a session that is given no `providers`."""
+        self._providers.setdefault(name, dict(options))
+
+    def add_provider_for_devices(
+        self, devices: Sequence[OrtEpDevice], options: Mapping[str, str]
+    ) -> None:
+        for found in devices:
+            on_cpu = found.device.type.name == "CPU"
+            place = {} if on_cpu else {"device_id": str(found.device.device_id)}
+            self.add_provider(found.ep_name, {**place, **options})
+
+    def has_providers(self) -> bool:
+        return bool(self._providers)
+
+    def added_providers(self) -> list[tuple[str, Mapping[str, str]]]:
+        return list(self._providers.items())
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -160,11 +204,12 @@ class SessionOptions(_Options):
     def program_options(self) -> ProgramOptions:
         """Those that act at run time, with the process's own settings as they are now."""
         own_threads = {"intra_op": self.intra_op_num_threads, "inter_op": self.inter_op_num_threads}
+        threads = own_threads if self.use_per_session_threads else global_thread_counts
         return ProgramOptions(
             functions={name: op.function for name, op in self._custom_ops.items() if op.results},
             seed=default_seed,
             keep_memory=self.enable_cpu_mem_arena,
-            threads=own_threads if self.use_per_session_threads else dict(global_thread_counts),
+            threads={pool: max(count, 0) for pool, count in threads.items()},
             spins=self._entries.get("session.intra_op.allow_spinning") != "0",
             shares_pools=not self.use_per_session_threads,
         )
@@ -193,6 +238,8 @@ class SessionOptions(_Options):
 
 
 class RunOptions(_Options):
+    only_execute_path_to_fetches: bool = False  # A run computes every output either way.
+
     def __init__(self) -> None:
         super().__init__()
         self._terminate = ctypes.c_int32(0)

@@ -139,7 +139,7 @@ def choose(
     targets: Collection[str] = [compiled_for] if compiled_for else _SERVED
     if not providers:
         providers = [provider_name(compiled_for or "cpu")]
-    for name, options in _pair(providers, provider_options):
+    for name, options in paired(providers, provider_options):
         target = Provider(name).target if name in get_all_providers() else None
         if target is None:
             problem = "onnxkiln has no back end for it"
@@ -163,7 +163,7 @@ def choose(
     return Choice("cpu", {})
 
 
-def _pair(
+def paired(
     providers: Providers, provider_options: Sequence[Options] | None
 ) -> list[tuple[str, Options]]:
     if isinstance(providers, str | Provider):

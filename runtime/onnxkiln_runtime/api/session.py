@@ -1,4 +1,4 @@
-"""InferenceSession: ONNX Runtime's interface to one artifact."""
+"""Session: ONNX Runtime's interface to one artifact."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..system.addresses import ProcessLocal
 from .descriptions import ModelMetadata, NodeArg
 from .log import INFO, VERBOSE, WARNING, Log
 from .options import RunOptions, SessionOptions
-from .providers import Choice, Options, Providers, choose, provider_name
+from .providers import Choice, Options, Providers, choose, paired, provider_name
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 Feed = Mapping[str, Any]
 
 
-class InferenceSession(ProcessLocal):
+class Session(ProcessLocal):
     """A loaded artifact. Any number of threads may run it at once, as may a forked child."""
 
     def __init__(
@@ -38,16 +38,29 @@ class InferenceSession(ProcessLocal):
         sess_options: SessionOptions | None = None,
         providers: Providers | None = None,
         provider_options: Sequence[Options] | None = None,
-        **unknown: object,
+        **kwargs: object,
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
             raise InvalidArgument(f"A model is a path or bytes, not {type(path_or_bytes).__name__}")
         if not isinstance(sess_options, SessionOptions | None):
             raise InvalidArgument(f"sess_options must be a SessionOptions, not {sess_options!r}")
         self._source = path_or_bytes
+        # Libraries read these two, although they are private in ONNX Runtime too.
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._options = options = (sess_options or SessionOptions()).copy()
         self._log = _refine(Log.default(), options)
-        if unknown:  # ONNX Runtime takes any keyword, so working programs pass stray ones.
+        try:
+            paired(providers or (), provider_options)
+        except InvalidArgument as error:
+            if not kwargs.get("enable_fallback", True):
+                raise
+            self._log.write(WARNING, f"{error}. The session uses the default provider.")
+            providers = provider_options = None
+        if not providers:
+            providers, provider_options = options.added_providers(), None
+        if unknown := [name for name in kwargs if name != "enable_fallback"]:
+            # ONNX Runtime takes any keyword, so working programs pass stray ones.
             self._log.write(WARNING, f"InferenceSession ignores {', '.join(unknown)}")
         self._profiler: Profiler | None = None
         if options.enable_profiling:
@@ -222,6 +235,16 @@ class InferenceSession(ProcessLocal):
         on_cpu = self._choice.target == "cpu"
         device = {} if on_cpu else {provider_name(self._choice.target): dict(self._choice.options)}
         return device | {provider_name("cpu"): {}}
+
+    _inputs_meta = property(get_inputs)
+    _outputs_meta = property(get_outputs)
+    _model_meta = property(get_modelmeta)
+    _sess_options = property(get_session_options)
+    _providers = property(get_providers)
+    _provider_options = property(get_provider_options)
+
+    def enable_fallback(self) -> None:
+        """Has no effect: an artifact holds code for one provider."""
 
     def disable_fallback(self) -> None:
         """A failed run is never tried again on another provider, so this always holds."""

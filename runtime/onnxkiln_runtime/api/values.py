@@ -12,6 +12,7 @@ from ..errors import InvalidArgument, RuntimeException
 from ..execution.ports import Array, as_array
 from ..format.element_types import ONNX_NUMBERS, STRING, name_of, named, numpy_type, onnx_name
 from ..system.addresses import address_of
+from .memory import OrtMemoryInfo, device_kind
 
 if TYPE_CHECKING:
     from ..gpu.tensor import DeviceTensor
@@ -49,12 +50,12 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_numpy(
-        cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0
+        cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
         """On the CPU, shares the memory of a contiguous, aligned array in native byte order."""
         array = np.asarray(numpy_obj)
         array = np.require(array, numpy_type(named(array.dtype)), ["C", "A"])
-        return cls(moved(array, device_type, device_id))
+        return cls(moved(array, device_kind(device_type, vendor_id), device_id))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> Self:
@@ -66,9 +67,17 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
     ) -> Self:
         """A new tensor of zeros, or of empty strings."""
+        if memory_info:
+            device_type, device_id = memory_info.device.kind, memory_info.device_id
         name = named(element_type)
         try:
             zeros = (
@@ -76,7 +85,7 @@ class OrtValue:
             )
         except (ValueError, TypeError, MemoryError) as error:
             raise InvalidArgument(f"Cannot make a tensor of shape {shape}: {error}") from error
-        return cls(moved(zeros, device_type, device_id))
+        return cls(moved(zeros, device_kind(device_type, vendor_id), device_id))
 
     @classmethod
     def from_buffer(cls, buffer: Any, shape: Sequence[int], element_type: Any) -> Self:
@@ -107,12 +116,16 @@ class OrtValue:
     @classmethod
     def from_dlpack(cls, data: Any, /) -> Self:
         try:
+            if type(data).__name__ == "PyCapsule":
+                from ..gpu.dlpack import BareCapsule
+
+                data = BareCapsule(data)
             if data.__dlpack_device__()[0] == _DLPACK_CUDA:
                 from ..gpu.tensor import DeviceTensor
 
                 return cls(DeviceTensor.from_dlpack(data))
             return cls.ortvalue_from_numpy(np.from_dlpack(data))
-        except (AttributeError, BufferError, RuntimeError) as error:
+        except (AttributeError, BufferError, RuntimeError, ValueError) as error:
             raise InvalidArgument(
                 f"Cannot take {type(data).__name__} by DLPack: {error}"
             ) from error
@@ -197,3 +210,10 @@ class OrtValue:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: None = None) -> None:
+    if len(src) != len(dst):
+        raise InvalidArgument(f"Cannot copy {len(src)} tensors into {len(dst)}")
+    for source, destination in zip(src, dst):
+        destination.update_inplace(source)

@@ -162,16 +162,10 @@ class Program:
 
 
 def _check_machine(artifact: Artifact) -> None:
-    target = artifact.manifest.target
-    if target["triple"] != cpu.triple():
-        problem = f"was compiled for {target['triple']}, and this machine is {cpu.triple()}"
-    elif missing := sorted(set(target["features"]) - cpu.features()):
-        problem = f"needs CPU features that this machine lacks: {', '.join(missing)}"
-    else:
-        return
-    raise InvalidArtifact(
-        f"{artifact.name} {problem}. Compile it here, or name this machine's CPU with --cpu."
-    )
+    if problem := cpu.unfit_for(artifact.manifest.target):
+        raise InvalidArtifact(
+            f"{artifact.name} {problem}. Compile it here, or name this machine's CPU with --cpu."
+        )
 
 
 def _pool(library: Library, options: ProgramOptions, kind: str) -> Pool:

@@ -41,7 +41,7 @@ class Artifact:
     """An opened and checked artifact. `watch` is None if its weights are a private copy."""
 
     def __init__(self, source: Source) -> None:
-        self.name = "<bytes>" if isinstance(source, bytes) else os.fspath(source)
+        self.name = source_name(source)
         try:
             self.content = memoryview(source) if isinstance(source, bytes) else load(source)
         except OSError as error:
@@ -122,6 +122,20 @@ class Artifact:
                 f"reads up to {FORMAT_VERSION}. Upgrade onnxkiln, or compile the model again."
             )
         return Manifest.from_document(document)
+
+
+def source_name(source: Source) -> str:
+    return "<bytes>" if isinstance(source, bytes) else os.fspath(source)
+
+
+def is_artifact(source: Source) -> bool:
+    if isinstance(source, bytes):
+        return source.startswith(ZIP_MAGIC)
+    try:
+        with open(source, "rb") as file:
+            return file.read(len(ZIP_MAGIC)) == ZIP_MAGIC or os.fspath(source).endswith(".kiln")
+    except OSError as error:
+        raise NoSuchFile(f"Cannot read {os.fspath(source)}: {error.strerror}") from error
 
 
 def _aligned(weights: memoryview, *, in_file: bool) -> memoryview:

@@ -47,6 +47,20 @@ def _inside(capsule: object) -> _Tensor:
     return _Tensor.from_address(capsule_pointer(capsule, b"dltensor"))
 
 
+class BareCapsule:
+    """Gives a capsule the methods of the object that made it."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule, fields = capsule, _inside(capsule)
+        self._device = fields.device_type, fields.device_id
+
+    def __dlpack__(self, **_: object) -> object:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._device
+
+
 def export(tensor: CudaMemory) -> Any:
     """NumPy makes the capsule and its deleter, for an array that nothing ever reads."""
     is_bfloat = tensor.dtype.name == "bfloat16"

@@ -1,6 +1,8 @@
 """This machine's processor: its features under LLVM's names, and how many cores we may use."""
 
+from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 from . import current
 
@@ -21,6 +23,15 @@ triple = current.triple
 model_name = current.cpu_name
 second_level_cache_bytes = current.second_level_cache_bytes
 usable_cores = current.usable_cores
+
+
+def unfit_for(target: Mapping[str, Any]) -> str | None:
+    """Why code for a manifest's target cannot run here."""
+    if target["triple"] != triple():
+        return f"was compiled for {target['triple']}, and this machine is {triple()}"
+    if missing := sorted(set(target["features"]) - features()):
+        return f"needs CPU features that this machine lacks: {', '.join(missing)}"
+    return None
 
 
 def vendor() -> str:

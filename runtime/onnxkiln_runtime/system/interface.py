@@ -39,6 +39,9 @@ class OperatingSystem(Protocol):
 
     # Memory and files
 
+    def user_caches(self) -> str:
+        """The folder for this user's caches."""
+
     def memory_file(self) -> tuple[BinaryIO, str]:
         """A new file that is on no disk, and a path to it for this process."""
 

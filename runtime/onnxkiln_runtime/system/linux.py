@@ -166,6 +166,10 @@ _munmap = ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t)(("munmap", _libc))
 _madvise = ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t, c_int)(("madvise", _libc))
 
 
+def user_caches() -> str:
+    return os.environ.get("XDG_CACHE_HOME", "").strip() or os.path.expanduser("~/.cache")
+
+
 def memory_file() -> tuple[BinaryIO, str]:
     # Pythons built against an old glibc, as conda's and uv's are, have no os.memfd_create.
     descriptor: int = _libc.memfd_create(b"onnxkiln", _MFD_CLOEXEC)

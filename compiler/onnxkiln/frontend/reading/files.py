@@ -61,8 +61,10 @@ def _parse(content: bytes | memoryview, label: str) -> ModelProto:
 class TensorReader:
     """Gives the arrays of one model's tensors."""
 
-    def __init__(self, model: Model) -> None:
-        self._path = Path(model) if isinstance(model, str | os.PathLike) else None
+    def __init__(self, model: Model, data_folder: str | os.PathLike[str] | None = None) -> None:
+        """A model in memory is read as if it lay in `data_folder`."""
+        in_memory = None if data_folder is None else Path(data_folder, "<model>")
+        self._path = Path(model) if isinstance(model, str | os.PathLike) else in_memory
         self._files: dict[str, Array] = {}
 
     def dense(self, tensor: TensorProto) -> Array:

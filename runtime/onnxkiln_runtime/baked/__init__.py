@@ -1,0 +1,1 @@
+"""Finds a model's artifact in a compiler's cache, where there is no compiler."""
