@@ -46,7 +46,7 @@ class InferenceSession(onnxkiln_runtime.InferenceSession):
         """$ONNXKILN_OPTIONS overrides the session's options, but not its `compile_options`."""
         if not os.environ.get(OPTIONS_VARIABLE):
             return dict(request)
-        from .cli.variable import options_of_variable
+        from .flags.variable import options_of_variable
 
         flags = options_of_variable()
         options = {**request, **flags, **self._overrides}

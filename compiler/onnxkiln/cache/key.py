@@ -74,9 +74,10 @@ def _sample(sample: object) -> object:
     """Feeds themselves, or the contents of a file, of NAME=FILE or of a folder."""
     if not isinstance(sample, str | os.PathLike):
         return sample
-    name, _, file = ("", "", sample) if os.path.exists(sample) else str(sample).partition("=")
-    paths = sorted(Path(file).rglob("*")) if os.path.isdir(file) else [Path(file)]
-    return [name, [(path.name, _digest(path)) for path in paths]]
+    words = str(sample).split("=")  # A name or a path may have this sign too.
+    places = [Path("=".join(words[start:])).expanduser() for start in range(len(words))]
+    inside = [f for place in places for tail in ("*.pb", "*/*.pb") for f in place.glob(tail)]
+    return [str(sample), *map(_digest, places + sorted(inside))]
 
 
 def _digest(source: Source) -> str:

@@ -10,8 +10,8 @@ import typer
 
 import onnxkiln_alias
 from onnxkiln.cli import bench, compile, devices, export, inspect, profile, run, tune, verify
-from onnxkiln.cli.groups import with_groups
 from onnxkiln.cli.output import printable
+from onnxkiln.flags.groups import with_groups
 from onnxkiln_runtime import OnnxKilnError, __version__
 from onnxkiln_runtime.baked.labels import OPTIONS_VARIABLE
 

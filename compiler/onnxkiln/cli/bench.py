@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags, Seconds
 from onnxkiln.cli.loading import open_session, with_feeds
 from onnxkiln.cli.output import Output, counted, duration, listed_shapes, shapes_of, size, table
+from onnxkiln.flags.definitions import AnyModel, CompileFlags, RunFlags, Seconds
 from onnxkiln.session import is_artifact
 from onnxkiln_runtime.errors import Fail, InvalidArgument, NoSuchFile
 from onnxkiln_runtime.system import cpu

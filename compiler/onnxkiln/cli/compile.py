@@ -4,9 +4,9 @@ from typing import Annotated
 
 from typer import Option
 
-from onnxkiln.cli.flags import CompileFlags, OnnxModel, RunFlags
 from onnxkiln.cli.loading import refuse_overwriting, require_onnx
 from onnxkiln.cli.output import Output, counted, duration, needs, precision_lines, size
+from onnxkiln.flags.definitions import CompileFlags, OnnxModel, RunFlags, SampleInputs
 
 
 def compile(
@@ -17,16 +17,7 @@ def compile(
         Path | None,
         Option("--output", "-o", metavar="OUT.kiln", help="Default: MODEL.kiln, beside the model."),
     ] = None,
-    inputs: Annotated[
-        list[str] | None,
-        Option(
-            "--inputs",
-            "-i",
-            metavar="SOURCE",
-            help="Real inputs, on which --max-error or --precision measures the error: an .npz "
-            "file or an ONNX test-data folder. Repeat it for several samples.",
-        ),
-    ] = None,
+    inputs: SampleInputs = None,
 ) -> None:
     """Compile an ONNX model into one artifact.
 

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags
 from onnxkiln.cli.loading import check_artifact_flags, with_feeds
 from onnxkiln.cli.output import (
     Output,
@@ -20,6 +19,7 @@ from onnxkiln.cli.output import (
     size,
     table,
 )
+from onnxkiln.flags.definitions import AnyModel, CompileFlags, RunFlags
 from onnxkiln.session import compiled, is_artifact
 from onnxkiln.tools.inspect.artifact import describe_artifact
 from onnxkiln_runtime.api.log import Log

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onnxkiln.cli.flags import CompileFlags, RunFlags
 from onnxkiln.cli.output import Output, listed_shapes
 from onnxkiln.feeds.files import read_feeds
 from onnxkiln.feeds.fitting import fit_feeds
 from onnxkiln.feeds.generate import guess_sizes, shape_of
+from onnxkiln.flags.definitions import CompileFlags, RunFlags
 from onnxkiln.ranks import require_ranks
 from onnxkiln.session import InferenceSession, is_artifact
 from onnxkiln_runtime import OnnxKilnError, SessionOptions

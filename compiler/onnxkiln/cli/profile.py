@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags, Seconds
 from onnxkiln.cli.loading import open_session, refuse_overwriting, with_feeds
 from onnxkiln.cli.output import Output, abridged, counted, duration, in_form, schedule_kind, table
+from onnxkiln.flags.definitions import AnyModel, CompileFlags, RunFlags, Seconds
 from onnxkiln_runtime.system.atomic_file import atomic_file
 
 if TYPE_CHECKING:

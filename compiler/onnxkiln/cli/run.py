@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from onnxkiln.cli.flags import AnyModel, CompileFlags, RunFlags
 from onnxkiln.cli.loading import open_session, refuse_overwriting, with_feeds
 from onnxkiln.cli.output import Output, duration, table
 from onnxkiln.feeds.files import flatten, write_npz
+from onnxkiln.flags.definitions import AnyModel, CompileFlags, RunFlags
 from onnxkiln_runtime.format.element_types import name_of
 
 SHOWN_VALUES = 5

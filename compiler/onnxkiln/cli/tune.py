@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from onnxkiln.cli.flags import CompileFlags, OnnxModel
 from onnxkiln.cli.loading import require_onnx
 from onnxkiln.cli.output import Output, abridged, counted, duration, table
+from onnxkiln.flags.definitions import CompileFlags, OnnxModel
 from onnxkiln_runtime.errors import InvalidArgument
 
 if TYPE_CHECKING:

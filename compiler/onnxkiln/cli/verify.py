@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from onnxkiln.cli.flags import CompileFlags, OnnxModel, RunFlags
 from onnxkiln.cli.loading import require_onnx, with_feeds
 from onnxkiln.cli.output import Output, counted, table
+from onnxkiln.flags.definitions import CompileFlags, OnnxModel, RunFlags
 from onnxkiln_runtime.errors import InvalidArgument
 
 if TYPE_CHECKING:

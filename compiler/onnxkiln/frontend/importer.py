@@ -76,10 +76,8 @@ def declared_manifest(model: Model, options: CompileOptions) -> Manifest:
     proto = read_model(model)
     with _naming(model):
         graph = Decoder(TensorReader(model, options.data_folder), Strings(), {}).graph(proto.graph)
-        inputs, defaults = _inputs(proto, graph, options)
+        inputs, _ = _inputs(proto, graph, options)
         outputs = list(map(ports.declared_output, _outputs(proto, options)))
-    for port in inputs:
-        port.default = {"shape": defaults[port.name].shape} if port.name in defaults else None
     return Manifest(inputs=inputs, outputs=outputs, target={}, metadata=_metadata(proto))
 
 
@@ -91,7 +89,10 @@ def _inputs(
     overridable = proto.ir_version > 3
     fed = [info for info in proto.graph.input if overridable or info.name not in graph.constants]
     defaults = {i.name: graph.constants[i.name] for i in fed if i.name in graph.constants}
-    return ports.input_ports(fed, defaults, options), defaults
+    inputs = ports.input_ports(fed, defaults, options)
+    for port in inputs:
+        port.default = {"shape": defaults[port.name].shape} if port.name in defaults else None
+    return inputs, defaults
 
 
 def _outputs(proto: onnx.ModelProto, options: CompileOptions) -> list[onnx.ValueInfoProto]:

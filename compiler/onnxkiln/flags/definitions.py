@@ -13,6 +13,16 @@ from onnxkiln_runtime.system import cpu
 AnyModel = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file or a .kiln artifact.")]
 OnnxModel = Annotated[Path, Argument(metavar="MODEL.onnx", help="An ONNX model.")]
 Seconds = Annotated[float, Option(min=0, max=86400, metavar="N", help="How long to measure.")]
+SampleInputs = Annotated[
+    list[str] | None,
+    Option(
+        "--inputs",
+        "-i",
+        metavar="SOURCE",
+        help="Real inputs, on which --max-error or --precision measures the error: an .npz "
+        "file or an ONNX test-data folder. Repeat it for several samples.",
+    ),
+]
 
 
 def _size(text: str) -> int | str | None:

@@ -4,8 +4,8 @@ from typing import Any
 
 import typer
 
-from onnxkiln.cli.flags import CompileFlags
-from onnxkiln.cli.groups import with_groups
+from onnxkiln.flags.definitions import CompileFlags, SampleInputs
+from onnxkiln.flags.groups import with_groups
 from onnxkiln_runtime.baked.labels import OPTIONS_VARIABLE, option_words
 from onnxkiln_runtime.errors import InvalidArgument
 
@@ -14,8 +14,8 @@ def options_of_variable() -> dict[str, Any]:
     """As keywords of `onnxkiln.compile`."""
     keywords: dict[str, Any] = {}
 
-    def collect(flags: CompileFlags) -> None:
-        keywords.update(flags.keywords())
+    def collect(flags: CompileFlags, inputs: SampleInputs = None) -> None:
+        keywords.update(flags.keywords() | ({"inputs": inputs} if inputs else {}))
 
     app = typer.Typer(add_completion=False)
     app.command(add_help_option=False)(with_groups(collect))

@@ -1,0 +1,1 @@
+"""The flags of the commands. $ONNXKILN_OPTIONS holds them too."""
