@@ -21,6 +21,7 @@ from .optimize.join_products import join_matmuls
 from .optimize.layout import layout_rules
 from .planning.sink import sink_updates
 from .precision.quantized import quantized
+from .precision.tied_tables import tie_tables
 from .recognize.atan2 import atan2
 from .rewrite import Rule, rewrite
 from .simplify import canonical
@@ -105,6 +106,7 @@ PASSES = (
     Pass("chain_gates", chain_gates, LEVELS[3:]),
     Pass("sink_updates", sink_updates, LEVELS),
     Pass("share_kernels", share_kernels, LEVELS),
+    Pass("tie_tables", tie_tables, LEVELS[1:]),
 )
 
 

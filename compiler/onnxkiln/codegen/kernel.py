@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
-from onnxkiln_passes.analysis.constants import formula_of
+from onnxkiln_passes.analysis.constants import WEIGHTED, before_widening, formula_of, is_table
 from onnxkiln_passes.analysis.rounding import is_learned
 from onnxkiln_passes.ir import irregular, primitives, sizes
 from onnxkiln_passes.ir.control import FUSED
-from onnxkiln_passes.ir.dtypes import I32, U8, Array
+from onnxkiln_passes.ir.dtypes import F32, I32, U8, Array
 from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, const
 from onnxkiln_passes.ir.graph import Block, Function, Node, Type, Value
-from onnxkiln_passes.ir.kinds import POINTWISE, is_anchor
+from onnxkiln_passes.ir.kinds import POINTWISE, is_anchor, is_depthwise
 from onnxkiln_passes.ir.op import FormulaOp, compose
 from onnxkiln_passes.ir.regions import extract
 from onnxkiln_passes.ir.sizes import Shape, Symbol
@@ -20,6 +21,7 @@ from onnxkiln_passes.ir.term import substitution, walk
 from onnxkiln_passes.ir.text import print_function
 from onnxkiln_passes.ir.ties import offered_ties
 
+from .encodings import Encoding, choose_encoding
 from .forms import Form
 from .instructions.byte_sums import best_group
 
@@ -53,10 +55,47 @@ class Kernel:
         designed = " designed" * self.has_designed_filters
         self.form = Form(node.attrs.get("form", Form.FLOAT32))
         form = "" if self.form is Form.FLOAT32 else f" {self.form}"
-        self.text = f"{facts}{designed}{form}\n{print_function(Function(self.body))}"
+        # Without what depends on how the values of its constants can be stored.
+        self.outline = f"{facts}{designed}{form}\n{print_function(Function(self.body))}"
+        # Its tables that are also a product's weights.
+        self.tied = [self.body.params[position] for position in node.attrs.get("tied", ())]
         # For each `Lookup.site`, the model's nodes. Like kernels differ in these.
         self.sites = [node.origins for node in region.nodes if node.op in _INDEXING]
         _number_sites(self.body)
+
+    @cached_property
+    def text(self) -> str:
+        """Equal only for kernels that have the same plans."""
+        storage = [(encoding, x in self.tied) for x, encoding in self.encodings.items()]
+        return f"{self.outline}{storage}"
+
+    @cached_property
+    def tables(self) -> list[Value]:
+        return [x for x in self.body.params if x in self.constants and is_table(x, self.constants)]
+
+    @cached_property
+    def encodings(self) -> dict[Value, Encoding | None]:
+        """For the float weights of its products, and for its tables, whose rows are columns."""
+        products = (n for n in self.anchors if n.op in WEIGHTED and not is_depthwise(n))
+        weights = [w for n in products if (w := n.operands[1]).dtype is F32]
+        return {x: self._encoding(x) for x in (*weights, *self.tables)}
+
+    def _encoding(self, constant: Value) -> Encoding | None:
+        if not self.is_constant(constant) or not constant.count:
+            return None
+        formula, arrays = self._readable(stored := before_widening(constant))
+        if constant in self.tables:
+            formula = primitives.transpose.define(formula, perm=(1, 0))
+        pairs = zip(self.body.params, self.arguments)
+        leaves = [x for param, x in pairs if param in self.constants and _reads(stored, param)]
+        return choose_encoding(formula, arrays, leaves, self.form) if leaves else None
+
+    def reading(self, known: Mapping[Value, Formula]) -> Kernel:
+        """The same kernel, with other formulas for some parameters."""
+        other = copy.copy(self)
+        params = {x: self.formulas[x] for x in self.body.params}
+        other.formulas = compose(self.body, {**params, **known})
+        return other
 
     @property
     def result(self) -> Value:
@@ -146,6 +185,11 @@ class Kernel:
         """The store hook: the place and the value to store for an element of the last anchor."""
         index, value = self.follow(self.anchors[-1], index, value, self.result)
         return self.output[sizes.ravel(index, self.result.shape)], value
+
+
+def _reads(constant: Value, param: Value) -> bool:
+    node = constant.producer
+    return any(_reads(x, param) for x in node.operands) if node else constant is param
 
 
 def _number_sites(body: Block) -> None:

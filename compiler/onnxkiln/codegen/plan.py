@@ -62,6 +62,8 @@ class Packed:
     arrange: Callable[..., Array]
     options: tuple[Hashable, ...]
     ragged: bool = False  # Its length depends on the values.
+    transposed: bool = False  # `arrange` gets the transpose, as a product that shares it would.
+    factored: bool = False  # `arrange` also gets the `factors` that were folded into the columns.
 
     @cached_property
     def recipe(self) -> tuple[Block, list[Value], str]:
@@ -121,10 +123,11 @@ class KernelPlan(ABC):
         shape: Sequence[Size] | None,
         arrange: Callable[..., Array],
         *options: Hashable,
+        **flags: bool,
     ) -> Buffer:
         """With no `shape`, it is one axis, as long as `arrange` makes it."""
         buffer = Buffer(f"packed{len(self.packed)}", dtype, tuple(shape or [0]))
-        self.packed[buffer] = Packed(source, arrange, options, ragged=shape is None)
+        self.packed[buffer] = Packed(source, arrange, options, shape is None, **flags)
         return buffer
 
 

@@ -12,6 +12,7 @@ from onnxkiln_passes.ir.expr import Buffer, Formula
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.op import buffers, compose, literal
 
+from .encodings import folded_factors
 from .plan import ALIGNMENT, KernelPlan, byte_size
 
 
@@ -20,6 +21,7 @@ class Weights:
         self.size = 0
         self._offsets: dict[Hashable, int] = {}
         self._makers: list[tuple[int, Callable[[], Array]]] = []
+        self._viewed: list[Value] = []  # Kept, because keys hold their addresses.
 
     def _add(self, key: Hashable, nbytes: int, make: Callable[[], Array]) -> int:
         if key not in self._offsets:
@@ -41,16 +43,26 @@ class Weights:
         packed = plan.packed[buffer]
         block, leaves, text = packed.recipe
         sources = [arguments[leaf] for leaf in leaves]
-        key = (text, packed.arrange, packed.options, *sources)
+        content: tuple[Hashable, ...] = (text, *sources)
+        if not block.nodes and sources and (data := sources[0].data) is not None:
+            # A table and the transposed view of it that a product reads are then one.
+            view = data.T if packed.transposed else data
+            content = (view.ctypes.data, view.shape, view.strides, view.dtype)
+        key = (packed.arrange, packed.options, *content)
 
         def make() -> Array:
             names = buffers(sources)
             formulas = compose(block, dict(zip(block.params, map(Formula.of, names))))
             arrays = {name: x.data for name, x in zip(names, sources) if x.data is not None}
             (result,) = block.results
-            whole = evaluate(formulas.get(result) or literal(result), arrays)
-            return packed.arrange(whole, *packed.options)
+            formula = formulas.get(result) or literal(result)
+            whole = evaluate(formula, arrays)
+            factors = [folded_factors(formula, arrays)] if packed.factored else []
+            return packed.arrange(
+                whole.T if packed.transposed else whole, *packed.options, *factors
+            )
 
+        self._viewed += sources
         if packed.ragged and key not in self._offsets:
             return self.array(key, make())
         return self._add(key, static([byte_size(buffer)])[0], make)

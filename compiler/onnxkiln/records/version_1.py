@@ -11,7 +11,7 @@ from onnxkiln_passes.ir.sizes import Size
 
 def kernel_digest(kernel: Kernel) -> str:
     """It stands where later versions have the problem."""
-    return hashlib.sha256(repr((kernel.text,)).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((kernel.outline,)).encode()).hexdigest()[:32]
 
 
 def kernel_size(kernel: Kernel) -> Size:

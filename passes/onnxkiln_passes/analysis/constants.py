@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from functools import cache
 from weakref import WeakKeyDictionary
 
@@ -12,19 +12,23 @@ import numpy as np
 from ..ir import composites
 from ..ir import primitives as p
 from ..ir.dtypes import Array
+from ..ir.evaluate import static
 from ..ir.expr import Buffer, Formula
 from ..ir.graph import Node, Value
 from ..ir.op import FormulaOp, TensorOp, is_literal
 from ..ir.term import free_symbols
+from ..patterns import made_by
 
 # Constants up to this size are compared by content, and copied freely.
 SMALL_BYTES = 1 << 16
 # Looking further up than this for a constant's leaves would make passes quadratic.
 _LONGEST_DECODE = 64
 
+_SHORTEST_ROW, _SMALLEST_TABLE = 8, 4096  # In elements.
+
 MOVEMENT = (p.reshape, p.relabel, p.transpose, p.broadcast, p.slice, p.window)
 
-_WEIGHTED = (p.matmul, p.conv, composites.grouped_matmul)
+WEIGHTED = (p.matmul, p.conv, composites.grouped_matmul)
 
 _KEYS: WeakKeyDictionary[Value, Hashable] = WeakKeyDictionary()
 
@@ -98,6 +102,33 @@ def is_plain_weight(x: Value) -> bool:
     return found is not None and not any(map(is_packed, found))
 
 
+def before_widening(x: Value) -> Value:
+    """The 16-bit floats that `x` is a cast of, or else `x`."""
+    cast = made_by(x, "cast")
+    return cast.operands[0] if cast and cast.operands[0].dtype.kind == "half" else x
+
+
+def is_table(param: Value, constants: Collection[Value]) -> bool:
+    """Whether a kernel's constant is a large matrix, and only a run knows which rows are read."""
+
+    def varies(x: Value) -> bool:
+        if x.producer:
+            return any(map(varies, x.producer.operands))
+        return x.data is None and x not in constants
+
+    def picks_rows(user: object) -> bool:
+        match user:
+            case Node(p.gather, [_, indices], {"axis": 0}):
+                return varies(indices)
+        return False
+
+    if param.rank != 2 or not param.dtype.is_float or param.dtype.itemsize > 4:
+        return False
+    rows, length = static(param.shape)
+    large = length >= _SHORTEST_ROW and rows * length >= _SMALLEST_TABLE
+    return large and all(map(picks_rows, param.users))
+
+
 def feeds_weights(x: Value) -> bool:
     """Whether `x` is on its way to being the weights of a matmul or convolution."""
     reached = [x]
@@ -105,7 +136,7 @@ def feeds_weights(x: Value) -> bool:
         for user in value.users:
             if not isinstance(user, Node) or len(reached) > _LONGEST_DECODE:
                 continue
-            if user.op in _WEIGHTED and user.operands[1] is value:
+            if user.op in WEIGHTED and user.operands[1] is value:
                 return True
             if user.op in (*MOVEMENT, p.elementwise, p.concat, p.pad) and is_known(user.result):
                 reached.append(user.result)

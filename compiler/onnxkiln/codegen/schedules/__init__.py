@@ -20,6 +20,7 @@ from .loops import loops
 from .matmul.claims import conv, matmul
 from .matmul.gated import gated
 from .matmul.grouped import grouped
+from .tables import pack_tables
 from .trees import trees
 
 # In order of preference. A schedule returns whether it claims the kernel.
@@ -47,6 +48,7 @@ _FOR_SEVERAL_RESULTS = (gated, loops)
 
 def make_plan(kernel: Kernel, target: Target, knobs: Mapping[str, object]) -> Plan:
     plan = Plan(kernel, target.for_form(kernel.form), chosen=knobs)
+    pack_tables(plan)
     offered = SCHEDULES if len(kernel.outputs) == 1 else _FOR_SEVERAL_RESULTS
     plan.schedule = next(schedule for schedule in offered if schedule(plan)).__name__
     plan.target = target.for_form(plan.form)

@@ -16,6 +16,7 @@ from ....plan import Plan
 from ....product import Layout
 from ..integers import Bytes, span
 from ..tile import Tile
+from .encoded import encoded
 from .layout import Panels, Sweep, arrange_panels
 from .narrow import decoded
 from .nonconstant import copied, transposed
@@ -41,8 +42,6 @@ def panels(plan: Plan, node: Node, layout: Layout, tile: Tile, bytes_: Bytes | N
         found = transposed(plan, formula, layout, tile, shape) if run == 1 else None
         return found or plain(copied(plan, formula, layout, tile, shape))
     plan.replaced.add((node, 1))
-    if run == 1 and (found := decoded(plan, source, layout, tile)):
-        return found
     *taps, channels = layout.depth
     view = (
         sizes.product(layout.batch),
@@ -51,6 +50,10 @@ def panels(plan: Plan, node: Node, layout: Layout, tile: Tile, bytes_: Bytes | N
         layout.groups,
         layout.columns,
     )
+    if plan.kernel.encodings.get(source):
+        return encoded(plan, source, tile, view, depth)
+    if run == 1 and (found := decoded(plan, source, layout, tile)):
+        return found
     if bytes_:
         return of_bytes(plan, source, shape, depth, bytes_, view)
     low, high = span(formula.element(grid(formula.shape))) if run == 2 else formula.dtype.limits

@@ -21,10 +21,10 @@ from ....emit.typical_sizes import guess
 from ....plan import Plan, byte_size
 from ....product import Layout
 from ..tile import Tile
+from .encoded import ROWS_WORTH_UNPACKING
 from .layout import Panels, Sweep, arrange_leaf
 from .nibbles import IN_A_WORD, Nibbles, arrange_words
 
-_ROWS_WORTH_UNPACKING = 4  # Of four-bit weights. Others are worth it from two.
 _FREE_DECODING = 2  # A load and a cast.
 
 
@@ -97,7 +97,7 @@ def decoded(plan: Plan, weights: Value, layout: Layout, tile: Tile) -> Panels | 
             return read(part, at, (k,), column)
 
         e.choose(
-            at_least(rows.count, _ROWS_WORTH_UNPACKING),
+            at_least(rows.count, ROWS_WORTH_UNPACKING),
             lambda: rows.unpacked(partial(unpack, e, at)),
             lambda: rows.row_by_row(lambda row: nibbles.dot(e, tile, row, read_part)),
         )

@@ -1,0 +1,154 @@
+"""Chooses how a constant is stored, from its values and from the form that its kernel asks for."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from onnxkiln_passes.ir import scalars
+from onnxkiln_passes.ir.dtypes import BF16, F16, F32, Array, DType
+from onnxkiln_passes.ir.evaluate import evaluate, static
+from onnxkiln_passes.ir.expr import Buffer, Formula, grid
+from onnxkiln_passes.ir.graph import Value
+
+from .forms import Form
+
+FEWEST_ELEMENTS = 4096  # A smaller constant is not worth decoding, unless a form asks for that.
+_FIRST_SLAB, _SLAB = 1 << 10, 1 << 18  # Elements read at a time. Most weights fail in the first.
+
+_LARGEST_FLOAT16 = 65504
+_LEAST_UNSCALED = 2.0**-10  # Below this, a column's ordinary weights are subnormal in float16.
+_LARGEST_IN_LEVELS = 2.0**126  # A level may lie a little beyond its weight.
+_LEVEL_BITS = {Form.INT8_WEIGHTS: 8, Form.INT4_WEIGHTS: 4}
+
+Arrays: TypeAlias = Mapping[Buffer, Array]
+
+
+@dataclass(frozen=True)
+class Halves:
+    """16-bit floats. Each column may have a float32 factor.
+
+    That is either a scale which a pass folded into exact weights, or a power of two that brings
+    the column into float16's range.
+    """
+
+    dtype: DType
+    factors: Literal["folded", "range"] | None = None
+
+
+@dataclass(frozen=True)
+class Levels:
+    """Whole numbers, with a scale and a zero point for each block of a column's steps."""
+
+    bits: int
+
+
+Encoding: TypeAlias = Halves | Levels
+
+# By a constant's first leaf. A kernel is looked at many times in a search.
+_CHOSEN: weakref.WeakKeyDictionary[Value, dict[Hashable, Encoding | None]]
+_CHOSEN = weakref.WeakKeyDictionary()
+
+
+def choose_encoding(
+    weights: Formula, arrays: Arrays, leaves: Sequence[Value], form: Form
+) -> Encoding | None:
+    """For `[..., columns]`, which is computed from `leaves`. None keeps it as it is."""
+    known = _CHOSEN.setdefault(leaves[0], {})
+    key = (weights.shape, weights.element(grid(weights.shape)), *map(weakref.ref, leaves), form)
+    if key not in known:
+        known[key] = _choose(weights, arrays, form)
+    return known[key]
+
+
+def form_of(encoding: Encoding | None, asked: Form) -> Form:
+    """The form that a kernel has with this encoding. An exact one is as good as float16."""
+    if isinstance(encoding, Levels) or (encoding and asked is Form.FLOAT16_WEIGHTS):
+        return asked
+    return Form.FLOAT32
+
+
+def _choose(weights: Formula, arrays: Arrays, form: Form) -> Encoding | None:
+    count = math.prod(static(weights.shape))
+    stored_bits = min(32, 8 * sum(array.nbytes for array in arrays.values()) // count)
+    bits = _LEVEL_BITS.get(form, stored_bits)
+    if bits + 1 < stored_bits and (_column_peaks(weights, arrays) < _LARGEST_IN_LEVELS).all():
+        return Levels(bits)
+    if weights.dtype is not F32:
+        return Halves(weights.dtype)
+    if stored_bits <= 16:
+        return None
+    if count >= FEWEST_ELEMENTS and (exact := _exact_halves(weights, arrays)):
+        return exact
+    if form is Form.FLOAT16_WEIGHTS:
+        peaks = _column_peaks(weights, arrays)
+        fits = (peaks == 0) | ((peaks >= _LEAST_UNSCALED) & (peaks <= _LARGEST_FLOAT16))
+        return Halves(F16, None if fits.all() else "range")
+    return None
+
+
+def _exact_halves(weights: Formula, arrays: Arrays) -> Halves | None:
+    for dtype, holds in ((BF16, _is_bfloat16), (F16, _is_float16)):
+        if all(holds(slab) for _, slab in _slabs(weights, arrays)):
+            return Halves(dtype)
+    factors = folded_factors(weights, arrays)
+    for dtype in (BF16, F16) if (factors != 1).any() else ():
+        if all(_is_scaled(slab, factors[at], dtype) for at, slab in _slabs(weights, arrays)):
+            return Halves(dtype, "folded")
+    return None
+
+
+def _is_bfloat16(x: Array) -> bool:
+    return not np.bitwise_or.reduce(x.view(np.uint32), axis=None) & 0xFFFF
+
+
+def _is_float16(x: Array) -> bool:
+    """NumPy's casts are several times slower than this. A cast may change a NaN's bits."""
+    if np.bitwise_or.reduce(x.view(np.uint32), axis=None) & 0x1FFF:
+        return False
+    with np.errstate(all="ignore"):
+        steps = x * np.float32(2**24)  # Of the least float16.
+        in_range = (np.abs(x) <= _LARGEST_FLOAT16) | np.isinf(x)
+        return bool((in_range & (steps == np.rint(steps))).all())
+
+
+def _is_scaled(x: Array, factors: Array, dtype: DType) -> bool:
+    with np.errstate(all="ignore"):
+        decoded = scalars.convert(scalars.convert(x / factors, F32, dtype), dtype, F32) * factors
+    return np.array_equal(decoded.view(np.uint32), x.view(np.uint32))
+
+
+def folded_factors(weights: Formula, arrays: Arrays) -> Array:
+    """What each column would be if its matrix held only ones."""
+    *lead, columns = static(weights.shape)
+    ones = {
+        buffer: np.broadcast_to(array.dtype.type(1), array.shape)
+        for buffer, array in arrays.items()
+        if array.size > columns
+    }
+    first_row = Formula(F32, (columns,), lambda i: weights[(*[0] * len(lead), *i)])
+    factors = evaluate(first_row, {**arrays, **ones})
+    return np.where(factors == 0, 1, factors)
+
+
+def _column_peaks(weights: Formula, arrays: Arrays) -> Array:
+    """Each column's largest magnitude, or NaN."""
+    slabs = (scalars.convert(slab, weights.dtype, F32) for _, slab in _slabs(weights, arrays))
+    return np.concatenate([np.abs(x).max(tuple(range(x.ndim - 1))) for x in slabs])
+
+
+def _slabs(weights: Formula, arrays: Arrays) -> Iterator[tuple[slice, Array]]:
+    """Some whole columns at a time."""
+    *lead, columns = static(weights.shape)
+    start = 0
+    while start < columns:
+        wanted = max(1, (_SLAB if start else _FIRST_SLAB) // math.prod(lead))
+        width = min(wanted if start == 0 else max(wanted, 16), columns - start)
+        part = Formula(weights.dtype, (*lead, width), lambda i: weights[(*i[:-1], start + i[-1])])
+        yield slice(start, start + width), evaluate(part, arrays)
+        start += width
