@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import recognize
-from .fusion.chain import chain_depthwise, chain_gates
+from .fusion.chain import chain_caches, chain_depthwise, chain_gates
 from .fusion.fuse import fuse
 from .fusion.share import share_kernels
 from .ir.errors import IRError
@@ -104,6 +104,7 @@ PASSES = (
     Pass("fuse", fuse, LEVELS[1:]),
     Pass("chain_depthwise", chain_depthwise, LEVELS[3:]),
     Pass("chain_gates", chain_gates, LEVELS[3:]),
+    Pass("chain_caches", chain_caches, LEVELS[3:]),
     Pass("sink_updates", sink_updates, LEVELS),
     Pass("share_kernels", share_kernels, LEVELS),
     Pass("tie_tables", tie_tables, LEVELS[1:]),

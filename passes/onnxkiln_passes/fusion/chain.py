@@ -1,18 +1,20 @@
 """Joins kernels that one schedule runs together, so that what lies between stays in cache.
 
 They are a convolution and a depthwise one, or a product and the cell that combines its gates. A
-cell with several states is several kernels, and becomes one with several results.
+cell with several states is several kernels, and becomes one with several results. So does attention
+with the caches that it appends to.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from ..ir import composites
 from ..ir import primitives as p
 from ..ir.control import FUSED
 from ..ir.dtypes import F32
 from ..ir.graph import Block, Function, Node, Value
-from ..ir.kinds import POINTWISE, is_anchor, is_depthwise
+from ..ir.kinds import POINTWISE, is_anchor, is_depthwise, viewed
 from ..ir.regions import cell_states, downstream, extract, gate_slices
 from ..ir.uses import uses
 
@@ -28,6 +30,47 @@ def chain_depthwise(function: Function) -> None:
 
 def chain_gates(function: Function) -> None:
     _chain(function, _makes_gates)
+
+
+def chain_caches(function: Function) -> None:
+    """Attention takes in the kernels that append to its keys and values, and their results."""
+    for block in list(function.body.blocks()):
+        places: dict[Node | Block, int] = {node: k for k, node in enumerate(block.nodes)}
+        slots: list[Node | None] = list(block.nodes)
+        for place, kernel in enumerate(block.nodes):
+            if kernel.op is not FUSED or len(kernel.results) > 1:
+                continue
+            appends = [
+                append
+                for x in _keys_and_values(kernel)
+                if (append := x.producer) and append in places and _appends(append)
+                if all(places.get(user, -1) >= place or user is block for user in x.users)
+            ]
+            if appends:
+                for append in appends:
+                    slots[places[append]] = None
+                results = [kernel.result, *(append.result for append in appends)]
+                slots[place] = _join([*appends, kernel], results)
+        block.nodes = [node for node in slots if node]
+
+
+def _keys_and_values(kernel: Node) -> list[Value]:
+    """The operands that a float32 attention kernel reads as those, and as nothing else."""
+    (region,) = kernel.regions
+    match list(filter(is_anchor, region.nodes)):
+        case [Node(composites.attention, [_, k, v, *_]) as node] if node.result.dtype is F32:
+            operands = dict(zip(region.params, kernel.operands))
+            read = [viewed(x) for x in (k, v) if viewed(k) is not viewed(v)]
+            return [operands[x] for x in read if x in operands and len(x.users) == 1]
+    return []
+
+
+def _appends(kernel: Node) -> bool:
+    """Whether a kernel only joins a past with new rows."""
+    if kernel.op is not FUSED or any(map(is_anchor, kernel.regions[0].nodes)):
+        return False
+    last = kernel.regions[0].nodes[-1]
+    return last.op is p.concat and last.attrs["axis"] == last.result.rank - 2
 
 
 def _chain(function: Function, fits: Fits) -> None:
@@ -147,8 +190,8 @@ def _makes_gates(first: Node, product: Node, body: Block, gates: Value) -> bool:
     )
 
 
-def _join(kernels: Sequence[Node]) -> Node:
-    results = _needed_results(kernels) or kernels[-1].results
+def _join(kernels: Sequence[Node], results: Sequence[Value] = ()) -> Node:
+    results = results or _needed_results(kernels) or kernels[-1].results
     region, operands = extract(kernels, results)
     origins = tuple(origin for kernel in kernels for origin in kernel.origins)
     joined = Node(FUSED, operands, {}, [x.type for x in results], [region], origins)

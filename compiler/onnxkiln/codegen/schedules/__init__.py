@@ -43,7 +43,7 @@ SCHEDULES: tuple[Callable[[Plan], bool], ...] = (
 )
 
 # Those that store every result of a kernel that has several.
-_FOR_SEVERAL_RESULTS = (gated, loops)
+_FOR_SEVERAL_RESULTS = (attention, gated, loops)
 
 
 def make_plan(kernel: Kernel, target: Target, knobs: Mapping[str, object]) -> Plan:

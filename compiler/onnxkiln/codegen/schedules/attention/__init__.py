@@ -1,19 +1,17 @@
 """Attention in one pass over the keys, with a softmax that is corrected as it goes.
 
 Queries run along the lanes. So keys and values are read where they lie, and the softmax needs no
-sum across lanes. A few queries, as in decoding, take dot products instead.
+sum across lanes. A few queries, as in decoding, have a schedule of their own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 
-import numpy as np
-
 from onnxkiln_passes.ir import composites, sizes
-from onnxkiln_passes.ir.dtypes import F32, I64
-from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, apply, at_least, const, reduce
+from onnxkiln_passes.ir.dtypes import F32
+from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, at_least, const
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 
@@ -22,14 +20,16 @@ from ...emit.emitter import Emitter
 from ...emit.intrinsics import multiply_add, raw
 from ...emit.transposition import copy_across
 from ...emit.typical_sizes import guess
+from ...kernel import flat
 from ...plan import THREADS, Plan, Stage, scratch
-from ..loops import materialize
+from ..loops import fill, materialize
 from ..matmul.products import addressable
 from ..matmul.tile import Operands, Rows, Tile
+from .decoding import Decoding
 from .masked_keys import MaskedKeys
+from .problem import KEYS, LOWEST, VALUES, Attention
 
-_LOWEST = float(np.finfo(np.float32).min)  # Not -inf, which a masked score could not be taken from.
-_FEW_QUERIES, _MANY_QUERIES = 3, 256
+_FEW_AFTER_BLOCKS, _MANY_QUERIES = 3, 256
 
 
 def attention(plan: Plan) -> bool:
@@ -40,31 +40,49 @@ def attention(plan: Plan) -> bool:
         or anchors[0].result.dtype is not F32
     ):
         return False
-    _Attention(plan, anchors[0]).add_stage()
+    (node,), tile = anchors, _tile(plan, anchors[0])
+    whole, few = Attention(plan, node), tile.lanes // 2
+    in_blocks = sizes.less(few, whole.queries)
+    # The queries after the last whole block are decoded too, if they are very few.
+    rest = whole.queries % tile.width
+    decoded = rest * sizes.less_equal(rest, sizes.select(in_blocks, _FEW_AFTER_BLOCKS, few))
+    # Caches may have rows even if there is nothing to attend.
+    attends = sizes.all_of(sizes.less(0, n) for n in node.result.shape) if whole.caches else 1
+    with plan.only_if(1 - attends * (1 - in_blocks)):
+        for operand, cache in whole.caches.items():
+            fill(plan, cache, plan.kernel.operands(node)[operand])
+    if in_blocks != 0:
+        with plan.only_if(attends * in_blocks):
+            _Attention(plan, node).add_stage(whole.queries - decoded)
+    if decoded != 0:
+        with plan.only_if(attends):
+            Decoding(plan, node, decoded).add_stages()
     return True
 
 
-class _Attention:
+def _tile(plan: Plan, node: Node) -> Tile:
+    return Tile.choose(plan, F32, 2 * plan.target.lanes(), node.operands[KEYS].shape[-2])
+
+
+class _Attention(Attention):
     def __init__(self, plan: Plan, node: Node) -> None:
-        self.plan, self.attrs = plan, node.attrs
-        self.finish: Callable[[Shape, Expr], tuple[Load, Expr]] = plan.kernel.finish
-        q, k, v, *self.masks = plan.kernel.operands(node)[:6]
-        self.q = Formula(F32, q.shape, lambda index: q[index] * node.attrs["scale"])
+        super().__init__(plan, node)
+        self.tile = tile = _tile(plan, node)
+        k, v = (
+            flat(self.caches[operand], x.shape) if operand in self.caches else x
+            for operand, x in ((KEYS, self.k), (VALUES, self.v))
+        )
         # Keys and values that many blocks of queries read are worth laying side by side first.
         self.copies = plan.knob(
             "copy_keys", sizes.at_most(_MANY_QUERIES, self.q.shape[-2]), (False, True)
         )
         self.k, self.v = ((materialize if self.copies else addressable)(plan, x) for x in (k, v))
-        *self.heads, self.queries, self.size = node.result.shape
-        self.keys, self.depth = k.shape[-2:]
-        self.tile = tile = Tile.choose(plan, F32, 2 * plan.target.lanes(), self.keys)
         self.block = tile.rows * plan.knob("key_tiles", 32, (8, 16, 20, 32, 48))
-        self.buffers = self.block_of_queries, self.weights, self.sums, self.rows, self.line = (
+        self.buffers = self.block_of_queries, self.weights, self.sums, self.rows = (
             scratch("queries", F32, self.depth, tile.width),
             scratch("weights", F32, self.block, tile.width),
             scratch("sums", F32, self.size, tile.width),
             scratch("rows", F32, tile.width, self.size),
-            scratch("line", F32, self.keys),
         )
         self.totals = scratch("totals", F32, tile.width)
         # A mask that differs from query to query is transposed to lie as the scores do.
@@ -74,9 +92,10 @@ class _Attention:
             if mask.rank > 1 and mask.shape[-2] != 1
         }
 
-    def add_stage(self) -> None:
+    def add_stage(self, count: Size) -> None:
+        """For the first `count` queries."""
         # The layers around attention give each thread a run of rows. So does this, if it can.
-        blocks = sizes.ceil_divide(self.queries, self.tile.width)
+        blocks = sizes.ceil_divide(count, self.tile.width)
         images = self.heads[0] if self.heads else 1
         even = sizes.all_of([sizes.less(images, THREADS), sizes.equal(blocks % THREADS, 0)])
         runs = sizes.select(even, THREADS, 1)
@@ -90,7 +109,7 @@ class _Attention:
 
         heads, depth = sizes.product(self.heads), self.depth + self.size
         cycles = heads * self.tile.cycles(self.queries, depth + 16, self.keys)
-        flops = 2 * heads * self.queries * self.keys * depth
+        flops = 2 * heads * count * self.keys * depth
         self.plan.stages.append(Stage(heads * blocks, cycles, body, self.memory(), flops))
 
     def memory(self) -> list[Buffer]:
@@ -98,62 +117,10 @@ class _Attention:
 
     def emit_block(self, e: Emitter, head: Shape, first: Size) -> None:
         """Computes and stores one head's block of queries."""
-        count = e.index(sizes.minimum(self.tile.width, self.queries - first))
-        e.choose(
-            at_least(self.queries - first, _FEW_QUERIES + 1),
-            lambda: self._many(e, head, first),
-            lambda: self._few(e, head, first, count),
-        )
-        with e.loop(count) as row:
-            query = e.index(first + row, self.queries)
-            self._settle_unweighted(e, head, row)
-
-            def store(column: Size) -> None:
-                e.store(*self.finish((*head, query, column), self.rows[row, column]))
-
-            e.vectors(self.size, [self.tile.lanes], store)
-
-    def _score(self, dot: Expr, masks: Iterable[Expr]) -> Expr:
-        bias, keep, fill = masks
-        return composites.attention_score(dot, bias, keep, fill, 1.0, self.attrs["softcap"])
-
-    def _settle_unweighted(self, e: Emitter, head: Shape, row: Size) -> None:
-        """A row whose weights all count as zero is zero, unless a value is not finite."""
-        weighted = self.totals[row] > 0 if self.attrs["nan_to_zero"] else const(self.keys, I64) > 0
-
-        def settle(column: Size) -> None:
-            zeros = reduce("add", [self.keys], (), lambda t: self.v[(*head, *t, column)] * 0)
-            e.store(self.rows[row, column], zeros)
-
-        with e.when(~weighted):
-            e.vectors(self.size, [self.tile.lanes], settle)
-
-    def _few(self, e: Emitter, head: Shape, first: Size, count: Size) -> None:
-        lanes, line = self.tile.lanes, self.line
-        with e.loop(count) as row:
-            query = first + row
-            with e.loop(self.keys) as key:
-                term = lambda d: self.q[(*head, query, *d)] * self.k[(*head, key, *d)]
-                e.store(line[key], reduce("add", [self.depth], (), term))
-
-            def score(t: Size) -> None:
-                e.store(line[t], self._score(line[t], (x[(*head, query, t)] for x in self.masks)))
-
-            e.vectors(self.keys, [lanes], score)
-            highest = e.let(apply("max", reduce("max", [self.keys], (), line.__getitem__), _LOWEST))
-            e.vectors(
-                self.keys, [lanes], lambda t: e.store(line[t], exp_flushed(line[t] - highest))
-            )
-            total = e.let(reduce("add", [self.keys], (), line.__getitem__))
-            e.store(self.totals[row], total)
-
-            def mix(column: Size) -> None:
-                mixed = reduce(
-                    "add", [self.keys], (), lambda t: line[t] * self.v[(*head, *t, column)]
-                )
-                e.store(self.rows[row, column], mixed * (1 / total))
-
-            e.vectors(self.size, [8 * lanes, 4 * lanes, lanes], mix)
+        self._many(e, head, first)
+        with e.loop(e.index(sizes.minimum(self.tile.width, self.queries - first))) as row:
+            query, total = e.index(first + row, self.queries), self.totals[row]
+            self.finish_row(e, head, query, total, lambda column: self.rows[row, column])
 
     def _exponentiate(self, e: Emitter, count: Size, peak: Buffer, total: Buffer) -> None:
         def weigh(keys: Sequence[Size]) -> None:
@@ -193,7 +160,7 @@ class _Attention:
     def _masked_keys(self, head: Shape, first: Size) -> MaskedKeys:
         def offset(i: Shape) -> Expr:
             index = (*head, self._query(first + i[0]), i[1])
-            return self._score(const(0, F32), (mask[index] for mask in self.masks))
+            return self.score(const(0, F32), (mask[index] for mask in self.masks))
 
         def of_head(x: Formula) -> Formula:
             return Formula(F32, x.shape[-2:], lambda i: x[(*head, *i)])
@@ -209,7 +176,7 @@ class _Attention:
         tile, columns = self.tile, self.tile.columns()
         peak, decay = (e.local(F32, tile.width) for _ in range(2))
         for column in columns:
-            e.store(highest[column], const(_LOWEST, F32))
+            e.store(highest[column], const(LOWEST, F32))
             e.store(total[column], const(0, F32))
         e.vectors(
             self.size * tile.width, [tile.lanes], lambda k: e.store(self.sums[0, k], const(0, F32))
@@ -226,7 +193,7 @@ class _Attention:
                         else x[(*head, 0, start + key)]
                         for x in self.masks
                     )
-                    score = e.let(self._score(dots(column), masks))
+                    score = e.let(self.score(dots(column), masks))
                     e.store(self.weights[key, column], score)
                     e.store(peak[column], raw("max", score, peak[column]))
 
