@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx import TensorProto, compose
+from test_rounded_products import ERRORS, error
 
 import onnxkiln
 from benchmarks.operators.cases import CASES, Case, Size, normal, weights
@@ -51,6 +52,18 @@ def every_schedule():
         few = levels._replace(array=levels.array[:rows])
         full = (weights(80, 50) * 1e4).astype(int).astype(np.uint8)
         cases[f"MatMulInteger-{rows}"] = Case("MatMulInteger", few, full, np.uint8(3), np.uint8(90))
+    return merged(cases)
+
+
+@cache
+def float_products():
+    names = "MatMul", "MatMul-vector", "Conv-strided", "Conv-3x3", "Attention"
+    cases = {name: CASES[name](ODD) for name in names}
+    cases["MatMul-deep"] = Case("MatMul", normal(11, 1301), weights(1301, 35))
+    return merged(cases)
+
+
+def merged(cases):
     model, feeds = CASES["Relu"](ODD).model(), dict(CASES["Relu"](ODD).feeds)
     for name, case in cases.items():
         model.graph.MergeFrom(compose.add_prefix_graph(case.model().graph, name))
@@ -73,12 +86,29 @@ def check(results):
         np.testing.assert_allclose(result, wanted, 0, tolerance, err_msg=port.name, strict=True)
 
 
-def emulated(path, machine, *options):
+def rounded_artifact_for(name, form, folder):
+    onnxkiln.compile(float_products()[0], folder / "model.kiln", cpu=name, precision=form)
+    return folder / "model.kiln"
+
+
+def check_rounded(results, form):
+    errors = [error(*pair) for pair in zip(results, float_products()[2], strict=True)]
+    assert max(errors) < 2 * ERRORS[form] and errors[1] > ERRORS[form] / 30
+
+
+def emulated(path, machine, *options, case=every_schedule):
     """Exports the artifact, and runs it from C under QEMU."""
-    _, feeds, expected = every_schedule()
+    _, feeds, expected = case()
     export(path, path.parent)
     source = Path(__file__).with_name("run_on_pipes.c")
-    build = [*c_compiler(f"{machine}-linux-gnu"), source, "-I.", "-L.", "-lkiln_model", "-O1"]
+    build = [
+        *c_compiler(f"{machine}-linux-gnu"),
+        source,
+        f"-I{path.parent}",
+        "-L.",
+        "-lkiln_model",
+        "-O1",
+    ]
     subprocess.run([*build, "-o", "program"], cwd=path.parent, check=True)
     root = [] if machine == platform.machine() else ["-L", f"/usr/{machine}-linux-gnu"]
     written = subprocess.run(
@@ -92,6 +122,11 @@ def emulated(path, machine, *options):
     *parts, rest = np.split(np.frombuffer(written, "u1"), np.cumsum([x.nbytes for x in expected]))
     assert not rest.size
     return [part.view(x.dtype).reshape(x.shape) for part, x in zip(parts, expected)]
+
+
+def disassembled(path):
+    (library := path.with_suffix(".so")).write_bytes(Artifact(path).code)
+    return subprocess.run(["objdump", "-d", library], capture_output=True, text=True).stdout
 
 
 def runs_here(name):
@@ -120,6 +155,40 @@ def test_an_artifact_runs_on_the_oldest_cpu_of_its_level(tmp_path, name, machine
 
 
 @pytest.mark.parametrize(
+    ("name", "form", "oldest", "further"),
+    [
+        ("aarch64", "int16", "cortex-a53", []),
+        ("neoverse-n1", "int8", "cortex-a76", []),
+        ("neoverse-n1", "float16", "cortex-a76", ["fullfp16"]),
+        ("neoverse-v1", "int8", "max", []),
+        ("neoverse-v1", "bfloat16", "max", ["bf16"]),
+        ("x86-64", "int16", "qemu64,-sse3", []),
+        ("x86-64-v3", "int8", "max", []),
+    ],
+)
+def test_rounded_products_on_each_instruction(tmp_path, name, form, oldest, further):
+    path, target = rounded_artifact_for(name, form, tmp_path), find_target(name)
+    assert list(Artifact(path).manifest.target["features"]) == [*target.features, *further]
+    machine = target.triple.split("-")[0]
+    check_rounded(emulated(path, machine, "-cpu", oldest, case=float_products), form)
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "wanted"),
+    [
+        ("alderlake", "int16", "vpdpwssd"),
+        ("znver4", "int16", "vpdpwssd"),
+        ("znver4", "bfloat16", "vdpbf16ps"),
+    ],
+)
+def test_rounded_products_on_newer_cpus(tmp_path, name, form, wanted):
+    path = rounded_artifact_for(name, form, tmp_path)
+    assert wanted in (listing := disassembled(path)) and "vpmaddwd" not in listing
+    if set(Artifact(path).manifest.target["features"]) <= cpu.features():
+        check_rounded(InferenceSession(path).run(None, float_products()[1]), form)
+
+
+@pytest.mark.parametrize(
     ("name", "wanted", "unwanted"),
     [
         ("x86-64-v4", ["zmm31", "vpmaddwd", "vpmaddubsw"], ["vpdpwssd", "vpdpbusd"]),
@@ -128,9 +197,7 @@ def test_an_artifact_runs_on_the_oldest_cpu_of_its_level(tmp_path, name, machine
     ],
 )
 def test_newer_cpus_get_their_instructions(tmp_path, name, wanted, unwanted):
-    path, library = artifact_for(name, tmp_path), tmp_path / "code.so"
-    library.write_bytes(Artifact(path).code)
-    listing = subprocess.run(["objdump", "-d", library], capture_output=True, text=True).stdout
+    listing = disassembled(path := artifact_for(name, tmp_path))
     assert [word for word in (*wanted, *unwanted) if word in listing] == wanted
     if runs_here(name):
         check(InferenceSession(path).run(None, every_schedule()[1]))

@@ -3,6 +3,8 @@
 import inspect
 import math
 import os
+import subprocess
+import sys
 
 import pytest
 import tvm
@@ -53,6 +55,21 @@ def test_the_analyser_writes_out_earlier_variables():
     with pytest.raises(Exception, match="Divide by zero"):
         llvm_text(lambda f, x, _: divided_by_zero(f._variable, x))
     assert "sdiv" in llvm_text(lambda f, x, _: divided_by_zero(f.bind, x))
+
+
+@pytest.mark.long
+def test_a_vector_of_bfloat16_crashes_the_code_generator():
+    """`scalars._wrapper`."""
+    program = """if True:
+        from test_tvm_workarounds import llvm_text, tir
+        halves = lambda word: tir.reinterpret("bfloat16x8", tir.splat(word, 4))
+        absolute = lambda word: tir.intrinsic("bfloat16x8", "llvm.fabs", halves(word))
+        print("building", flush=True)
+        llvm_text(lambda _, x, __: tir.reinterpret("int32x4", absolute(x)), "int32")
+    """
+    command = [sys.executable, "-c", program]
+    ended = subprocess.run(command, cwd=os.path.dirname(__file__), capture_output=True, text=True)
+    assert ended.stdout == "building\n" and ended.returncode < 0
 
 
 def test_the_analyser_reads_device_code_too():

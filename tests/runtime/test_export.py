@@ -29,8 +29,10 @@ def exported(model, folder, name, machine=HERE):
 
 
 def run_c(source, folder, name, *arguments, machine=HERE):
-    build = [*c_compiler(f"{machine}-linux-gnu"), "-O1", "-Wall", "-Werror", source, "-I.", "-L."]
-    subprocess.run([*build, f"-lkiln_{name}", "-o", "program"], cwd=folder, check=True)
+    build = [*c_compiler(f"{machine}-linux-gnu"), "-O1", "-Wall", "-Werror", source, "-L."]
+    subprocess.run(
+        [*build, f"-I{folder}", f"-lkiln_{name}", "-o", "program"], cwd=folder, check=True
+    )
     emulator = [] if machine == HERE else [f"qemu-{machine}", "-L", f"/usr/{machine}-linux-gnu"]
     environment = os.environ | {"LD_LIBRARY_PATH": str(folder)}
     command = [*emulator, "./program", *arguments]

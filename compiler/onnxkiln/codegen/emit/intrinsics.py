@@ -10,7 +10,7 @@ class Raw(Apply):
     """A function that maps straight to TIR, with none of its corner cases handled.
 
     Beside the scalar table there are `multiply_add`, and functions of an int32 that holds two
-    int16: `dot_pairs`, `add_pairs`, and `widen_pair`, which makes a pair from two int8.
+    int16: `add_pairs`, and `widen_pair`, which makes a pair from two int8.
     """
 
     def rebuild(self, *parts: object) -> Expr:

@@ -91,7 +91,7 @@ class VectorEmitter(ScalarEmitter):
         return self._register(mixed, vectors[0].dtype, lanes_in(len(positions)))
 
     def reinterpret(self, vector: Expr, lanes: int, dtype: DType) -> Expr:
-        """The bits of `lanes` lanes, as fewer lanes of a wider type."""
+        """The bits of `lanes` lanes, as lanes of another type."""
         width = lanes * vector.dtype.itemsize // dtype.itemsize
         source = tir.splat(self._statement(vector), lanes)
         bits = self.function.bind(tir.reinterpret(tir.typed(dtype.name, width), source))

@@ -31,8 +31,7 @@ def _matrix_product(name: str, factors: DType, sums: DType, e: Emitter, issue: I
     """Multiplies two rows by two columns, two words deep, so a vector holds a square of sums."""
     halves = issue.right(0), issue.right(1)
     for top in range(0, len(issue.sums), 2):
-        words = [issue.left(top + row, step) for row in (0, 1) for step in (0, 1)]
-        rows = e.permute(words, range(0, 16, 4))
+        rows = e.permute([issue.left_steps(top), issue.left_steps(top + 1)], range(4))
         for vectors, totals in zip(halves, issue.sums[top : top + 2]):
             for columns, total in zip(vectors, totals):
                 operands = (total, sums), (rows, factors), (columns, factors)

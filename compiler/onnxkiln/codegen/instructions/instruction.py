@@ -22,6 +22,7 @@ class Issue:
     """What one round of an instruction over a whole register tile reads and updates."""
 
     left: Callable[[int, int], Expr]  # A word, by row and step.
+    left_steps: Callable[[int], Expr]  # A vector of all a row's words.
     right: Callable[[int], Sequence[Expr]]  # The vectors of words, by step.
     sums: Sums
     lanes: int

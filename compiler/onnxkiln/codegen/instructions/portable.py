@@ -3,9 +3,29 @@
 from __future__ import annotations
 
 from onnxkiln_passes.ir.dtypes import I16, I32
+from onnxkiln_passes.ir.expr import Expr
 
-from ..emit.intrinsics import multiply_add, raw
-from .instruction import Instruction, outer_product
+from ..emit.emitter import Emitter
+from ..emit.intrinsics import multiply_add
+from .instruction import Instruction, Issue, outer_product
+
+
+def _multiply_pairs(e: Emitter, issue: Issue) -> None:
+    """Widening multiplies, such as Arm's `smlal`, of each word's first half and then its second."""
+    lanes = issue.lanes
+
+    def halves(words: Expr, count: int) -> list[Expr]:
+        pairs = e.reinterpret(words, count, I16)
+        picks = ([2 * (k % count) + half for k in range(lanes)] for half in (0, 1))
+        return [e.permute([pairs] * (lanes // count), pick).astype(I32) for pick in picks]
+
+    vectors = [halves(vector, lanes) for vector in issue.right(0)]
+    for row, totals in enumerate(issue.sums):
+        word = halves(issue.left(row, 0), 1)
+        for vector, total in zip(vectors, totals):
+            for a, b in zip(word, vector):
+                e.store(total, total + a * b)
+
 
 MULTIPLY_ADD = Instruction(
     "multiply_add",
@@ -15,13 +35,14 @@ MULTIPLY_ADD = Instruction(
 )
 PAIRS = Instruction(
     "pairs",
-    outer_product(lambda left, right, total, _: total + raw("dot_pairs", left, right)),
+    _multiply_pairs,
     left=I16,
     right=I16,
     sums=I32,
     depth=2,
-    time=2,
+    time=1.75,
     spare_registers=2,
+    registers_a_vector=2,
     needs_prefetch=False,
 )
 INSTRUCTIONS = (MULTIPLY_ADD, PAIRS)

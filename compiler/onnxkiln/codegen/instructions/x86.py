@@ -54,7 +54,12 @@ def _sum_in_16_bits(steps: int, e: Emitter, issue: Issue) -> None:
 
 
 PMADDWD = replace(
-    PAIRS, name="pmaddwd", emit=outer_product(_pmaddwd), features=frozenset({X86}), time=1
+    PAIRS,
+    name="pmaddwd",
+    emit=outer_product(_pmaddwd),
+    features=frozenset({X86}),
+    time=1,
+    registers_a_vector=1,
 )
 PMADDUBSW = Instruction(
     "pmaddubsw",

@@ -94,8 +94,6 @@ def lower(term: Apply, operands: Sequence[Tir], lanes: int) -> Tir:
             return tir.reinterpret(result, tirx.Cast(tir.typed("int16", 2 * lanes), pairs))
         case "add_pairs":
             return tir.reinterpret(result, tirx.Add(*_split(operands, 16)))
-        case "dot_pairs":
-            return _dot_pairs(operands, lanes)
     if name in _NODES and not (name == "rem" and source.is_float):
         return operator(name, source)(*operands)
     if name in _INTRINSICS:
@@ -145,9 +143,3 @@ def _split(words: Sequence[Tir], bits: int) -> list[Tir]:
     return [
         tir.reinterpret(tir.typed(f"int{bits}", 32 // bits * tir.lanes_of(x)), x) for x in words
     ]
-
-
-def _dot_pairs(operands: Sequence[Tir], lanes: int) -> Tir:
-    pairs = _split(operands, 16)
-    products = tirx.Mul(*(tirx.Cast(tir.typed("int32", 2 * lanes), x) for x in pairs))
-    return tirx.Add(*(tir.shuffle([products], range(odd, 2 * lanes, 2)) for odd in (0, 1)))

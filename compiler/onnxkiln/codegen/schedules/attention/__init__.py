@@ -28,8 +28,10 @@ from ..matmul.tile import Operands, Rows, Tile
 from .decoding import Decoding
 from .masked_keys import MaskedKeys
 from .problem import KEYS, LOWEST, VALUES, Attention
+from .rounded import RoundedFactors
 
 _FEW_AFTER_BLOCKS, _MANY_QUERIES = 3, 256
+_SOFTMAX_STEPS, _BLOCKS_A_ROUNDING = 16, 12
 
 
 def attention(plan: Plan) -> bool:
@@ -64,6 +66,10 @@ def _tile(plan: Plan, node: Node) -> Tile:
     return Tile.choose(plan, F32, 2 * plan.target.lanes(), node.operands[KEYS].shape[-2])
 
 
+def _of_head(x: Formula, head: Shape) -> Formula:
+    return Formula(F32, x.shape[-2:], lambda i: x[(*head, *i)])
+
+
 class _Attention(Attention):
     def __init__(self, plan: Plan, node: Node) -> None:
         super().__init__(plan, node)
@@ -72,12 +78,16 @@ class _Attention(Attention):
             flat(self.caches[operand], x.shape) if operand in self.caches else x
             for operand, x in ((KEYS, self.k), (VALUES, self.v))
         )
+        rounding = RoundedFactors.rounding_for(plan, self.depth)
         # Keys and values that many blocks of queries read are worth laying side by side first.
-        self.copies = plan.knob(
+        self.copies = not rounding and plan.knob(
             "copy_keys", sizes.at_most(_MANY_QUERIES, self.q.shape[-2]), (False, True)
         )
         self.k, self.v = ((materialize if self.copies else addressable)(plan, x) for x in (k, v))
         self.block = tile.rows * plan.knob("key_tiles", 32, (8, 16, 20, 32, 48))
+        self.rounded = rounding and RoundedFactors(
+            plan, rounding, tile, (self.keys, self.size), self.block
+        )
         self.buffers = self.block_of_queries, self.weights, self.sums, self.rows = (
             scratch("queries", F32, self.depth, tile.width),
             scratch("weights", F32, self.block, tile.width),
@@ -98,24 +108,50 @@ class _Attention(Attention):
         blocks = sizes.ceil_divide(count, self.tile.width)
         images = self.heads[0] if self.heads else 1
         even = sizes.all_of([sizes.less(images, THREADS), sizes.equal(blocks % THREADS, 0)])
-        runs = sizes.select(even, THREADS, 1)
+        runs = 1 if self.rounded else sizes.select(even, THREADS, 1)
+        heads = sizes.product(self.heads)
+        tasks = self.tasks_a_head(heads, blocks)
 
         def body(e: Emitter, task: Size) -> None:
             run_count = e.index(runs)
-            extents = (run_count, *self.heads, e.index(blocks // run_count))
-            run, *head, block = map(e.index, sizes.unravel(task, extents), extents)
-            first = e.index(run * extents[-1] + block) * self.tile.width
-            self.emit_block(e, tuple(head), first)
+            extents = (run_count, *self.heads, e.index(tasks // run_count))
+            run, *head, part = map(e.index, sizes.unravel(task, extents), extents)
+            self.emit_task(e, tuple(head), e.index(run * extents[-1] + part), tasks, blocks)
 
-        heads, depth = sizes.product(self.heads), self.depth + self.size
-        cycles = heads * self.tile.cycles(self.queries, depth + 16, self.keys)
-        flops = 2 * heads * count * self.keys * depth
-        self.plan.stages.append(Stage(heads * blocks, cycles, body, self.memory(), flops))
+        cycles = heads * self.cycles(self.queries, self.keys)
+        flops = 2 * heads * count * self.keys * (self.depth + self.size)
+        self.plan.stages.append(Stage(heads * tasks, cycles, body, self.memory(), flops))
+
+    def cycles(self, queries: Size, keys: Size) -> Size:
+        """Of one head."""
+        if not self.rounded:
+            return self.tile.cycles(queries, self.depth + self.size + _SOFTMAX_STEPS, keys)
+        products = self.tile.cycles(queries, self.rounded.timed_steps + _SOFTMAX_STEPS, keys)
+        return products + keys * self.rounded.key_cycles
 
     def memory(self) -> list[Buffer]:
-        return [*self.buffers, self.totals, *self.transposed_masks.values()]
+        rounded = self.rounded.memory if self.rounded else ()
+        return [*self.buffers, self.totals, *self.transposed_masks.values(), *rounded]
 
-    def emit_block(self, e: Emitter, head: Shape, first: Size) -> None:
+    def tasks_a_head(self, heads: Size, blocks: Size) -> Size:
+        """Each task that takes rounded factors rounds them again, so such tasks are few."""
+        if not self.rounded:
+            return blocks
+        wanted = sizes.ceil_divide(2 * THREADS, sizes.maximum(heads, 1))
+        return sizes.minimum(blocks, sizes.maximum(wanted, blocks // _BLOCKS_A_ROUNDING))
+
+    def emit_task(self, e: Emitter, head: Shape, task: Size, tasks: Size, blocks: Size) -> None:
+        """One of the `tasks` that share a head's first `blocks` of queries."""
+        width = self.tile.width
+        if not self.rounded:
+            e.choose(at_least(blocks, task + 1), lambda: self._emit_block(e, head, task * width))
+            return
+        first, end = (e.index(k * blocks // tasks) for k in (task, task + 1))
+        self.rounded.round_head(e, _of_head(self.k, head), _of_head(self.v, head))
+        with e.loop(end - first) as block:
+            self._emit_block(e, head, e.index(first + block) * width)
+
+    def _emit_block(self, e: Emitter, head: Shape, first: Size) -> None:
         """Computes and stores one head's block of queries."""
         self._many(e, head, first)
         with e.loop(e.index(sizes.minimum(self.tile.width, self.queries - first))) as row:
@@ -141,6 +177,8 @@ class _Attention(Attention):
             lambda row, d: self.q[(*head, self._query(first + row), d)],
             lambda row, d, value: e.store(self.block_of_queries[d, row], value),
         )  # fmt: skip
+        if self.rounded:
+            self.rounded.round_queries(e, self.block_of_queries)
         hides = any(mask.rank and mask.shape[-1] != 1 for mask in self.masks)
         counts = self._masked_keys(head, first).passes(e, highest.__getitem__)
         for keys in counts if hides else [self.keys]:
@@ -162,18 +200,18 @@ class _Attention(Attention):
             index = (*head, self._query(first + i[0]), i[1])
             return self.score(const(0, F32), (mask[index] for mask in self.masks))
 
-        def of_head(x: Formula) -> Formula:
-            return Formula(F32, x.shape[-2:], lambda i: x[(*head, *i)])
-
         offsets = Formula(F32, (self.tile.width if self.transposed_masks else 1, self.keys), offset)
         queries = Formula.of(self.block_of_queries)
-        return MaskedKeys(self.tile, offsets, queries, of_head(self.k), of_head(self.v))
+        return MaskedKeys(
+            self.tile, offsets, queries, _of_head(self.k, head), _of_head(self.v, head)
+        )
 
     def _attend(
         self, e: Emitter, head: Shape, first: Size, keys: Size, highest: Buffer, total: Buffer
     ) -> None:
         """Leaves each query's weighted sum of the first `keys` values, and its softmax's terms."""
         tile, columns = self.tile, self.tile.columns()
+        multiplier = self.rounded.tile if self.rounded else tile
         peak, decay = (e.local(F32, tile.width) for _ in range(2))
         for column in columns:
             e.store(highest[column], const(LOWEST, F32))
@@ -219,13 +257,17 @@ class _Attention(Attention):
                 start_key,
                 lambda d, column: self.block_of_queries[d[0], column],
             )
+            if self.rounded:
+                scoring = self.rounded.scoring(start)
             for mask, transposed in self.transposed_masks.items():
                 copy_across(
                     e, tile.width, count, tile.lanes,
                     lambda row, key: mask[(*head, self._query(first + row), start + key)],
                     lambda row, key, value: e.store(transposed[key, row], value),
                 )  # fmt: skip
-            tile.sweep(e, count, self.keys, scoring, keep_scores, inline=not self.attrs["softcap"])
+            multiplier.sweep(
+                e, count, self.keys, scoring, keep_scores, inline=not self.attrs["softcap"]
+            )
             for column in columns:
                 e.store(decay[column], exp_flushed(highest[column] - peak[column]))
                 e.store(highest[column], peak[column])
@@ -236,4 +278,6 @@ class _Attention(Attention):
                 lambda feature: lambda t: self.v[(*head, start + t[0], feature)],
                 lambda t, column: self.weights[t[0], column],
             )
-            tile.sweep(e, self.size, self.size, mixing, add_values)
+            if self.rounded:
+                mixing = self.rounded.mixing(e, block, count, self.weights)
+            multiplier.sweep(e, self.size, self.size, mixing, add_values)

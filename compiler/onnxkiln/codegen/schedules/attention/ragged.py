@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 
 from onnxkiln_passes.ir import composites, sizes
-from onnxkiln_passes.ir.expr import Formula, at_least
+from onnxkiln_passes.ir.expr import Formula
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Shape, Size
 
@@ -27,19 +27,17 @@ def _add_stage(plan: Plan, node: Node) -> None:
     query_starts, key_starts = plan.kernel.operands(node)[-2:]
     texts, width = key_starts.shape[0] - 1, whole.tile.width
     # Texts come first, so that a thread takes the rows that it has in the layers around this.
-    extents = (texts, *whole.heads, sizes.ceil_divide(node.attrs["most_queries"], width))
+    heads, depth = sizes.product(whole.heads), whole.depth + whole.size
+    tasks = whole.tasks_a_head(texts * heads, sizes.ceil_divide(node.attrs["most_queries"], width))
+    extents = (texts, *whole.heads, tasks)
 
     def body(e: Emitter, task: Size) -> None:
-        text, *head, block = map(e.index, sizes.unravel(task, extents), extents)
+        text, *head, number = map(e.index, sizes.unravel(task, extents), extents)
         part = _one_text(whole, _span(e, query_starts, text), _span(e, key_starts, text))
-        first = block * width
-        e.choose(
-            at_least(part.queries, first + 1), lambda: part.emit_block(e, (*head, text), first)
-        )
+        part.emit_task(e, (*head, text), number, tasks, sizes.ceil_divide(part.queries, width))
 
-    heads, depth = sizes.product(whole.heads), whole.depth + whole.size
     keys = whole.keys // sizes.maximum(texts, 1)  # Of an average text.
-    cycles = heads * whole.tile.cycles(whole.queries, depth + 16, keys)
+    cycles = heads * whole.cycles(whole.queries, keys)
     flops = 2 * heads * whole.queries * keys * depth
     plan.stages.append(Stage(sizes.product(extents), cycles, body, whole.memory(), flops))
 

@@ -8,20 +8,21 @@ bytes by their largest value, and the rest by their length, which by Cauchy-Schw
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from onnxkiln_passes.ir import scalars
-from onnxkiln_passes.ir.dtypes import BF16, F16, F32, I8, I16, I32, U8, Array, DType
-from onnxkiln_passes.ir.expr import Buffer, Expr, Load, apply, const, reduce, when
+from onnxkiln_passes.ir.dtypes import BF16, F16, F32, I8, I16, I32, U8, U16, Array, DType
+from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, apply, const, reduce, when
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...emit.emitter import Emitter
 from ...emit.intrinsics import multiply_add
-from ...emit.lanes import lanes_in
+from ...emit.lanes import lane_of, lanes_in
 from ...forms import Form
 from ...instructions import available
 from ...instructions.instruction import Instruction
@@ -50,6 +51,7 @@ _BLOCK_CYCLES, _VECTOR_CYCLES = 20, 4  # What it costs to round.
 
 _ORDINARY = 2.0**40  # A block whose size is further than this from 1 is rescaled first.
 _HEADROOM = 2.0**16  # Moved from the rows' scales to the columns', so that no total overflows.
+_TINY = 2.0**-126
 _TO_INTEGER = 1.5 * 2**23  # Adding it leaves the nearest integer in a float's low bits.
 BYTE_OFFSET = 128  # Where an instruction's left bytes are unsigned.
 
@@ -139,6 +141,60 @@ class Rounding:
                 store(whole * words, rest)
             e.store(place((block, self.steps)), (size * (1 / row_size) * unit).bitcast(I32))
 
+    def round_lanes(
+        self,
+        e: Emitter,
+        columns: Sequence[Size],
+        values: Formula,
+        place: Callable[[Size, Size], Load],
+        scale_step: int,
+        *,
+        is_left: bool = False,
+        are_weights: bool = False,
+    ) -> None:
+        """Rounds vectors of columns of `[depth, columns]` to pairs, stored by step and column.
+
+        A softmax's weights need no rescaling: they are at most 1, and tiny ones do not count.
+        """
+        depth, size = values.shape[0], _FORMATS[self.form].row_size
+        units = [const(1, F32) if are_weights else _largest_in(e, values, j) for j in columns]
+        inverses = [e.let(1 / unit) for unit in units]
+
+        def element(k: Size, n: int) -> Expr:
+            return values[k, columns[n]] if are_weights else values[k, columns[n]] * inverses[n]
+
+        def each_pair(body: Callable[[Size, int, Expr, Expr], None]) -> None:
+            with e.loop(depth // 2) as step:
+                for n in range(len(columns)):
+                    body(step, n, element(2 * step, n), element(2 * step + 1, n))
+            with e.loop(depth % 2):
+                for n in range(len(columns)):
+                    body(depth // 2, n, element(depth - 1, n), const(0, F32))
+
+        lane = lane_of(columns[0])
+        width = lane.width if lane else 1
+        held = e.local(F32, len(columns), 2, width)
+        squares = [[held[n, half, lanes_in(width)] for half in (0, 1)] for n in range(len(columns))]
+        for total in chain(*squares):
+            e.store(total, const(_ORDINARY**-2, F32))
+
+        def add_squares(_: Size, n: int, *pair: Expr) -> None:
+            for total, x in zip(squares[n], pair):
+                e.store(total, multiply_add(x, x, total))
+
+        each_pair(add_squares)
+        lengths = [e.let(apply("sqrt", even + odd)) for even, odd in squares]
+        gains = [e.let(size / length) for length in lengths]
+
+        def store(step: Size, n: int, *pair: Expr) -> None:
+            low, high = (self._rounded(x, gains[n]).bitcast(U16).astype(I32) for x in pair)
+            e.store(place(step, columns[n]), low | high << 16)
+
+        each_pair(store)
+        headroom = 1 / _HEADROOM if is_left else _HEADROOM
+        for j, unit, length in zip(columns, units, lengths):
+            e.store(place(scale_step, j), (length * (headroom / size) * unit).bitcast(I32))
+
     def _size(self, values: Buffer) -> Expr:
         if self.form is Form.INT8:
             return _largest(values)
@@ -156,7 +212,7 @@ class Rounding:
         dtype, _, limit, _ = _FORMATS[self.form]
         with np.errstate(all="ignore"):
             largest = np.abs(blocks).max((-3, -2), keepdims=True)
-            units = blocks / np.maximum(largest, np.finfo(np.float32).tiny)
+            units = blocks / np.maximum(largest, np.float32(_TINY))
             if dtype is I8:
                 gain = np.float32(_NARROW_COLUMN_SIZE if self.instruction.narrow_steps else limit)
             else:
@@ -169,15 +225,20 @@ class Rounding:
         return rounded, scales[..., 0, 0, :].astype(np.float32)
 
 
-def _largest(values: Buffer) -> Expr:
+def _largest(values: Buffer | Formula) -> Expr:
     """The largest magnitude, or NaN. Integers compare faster."""
     bits = reduce("max", values.shape, (), lambda k: values[k].bitcast(I32) & I32.limits[1])
     return bits.bitcast(F32)
 
 
+def _largest_in(e: Emitter, values: Formula, column: Size) -> Expr:
+    largest = _largest(Formula(F32, values.shape[:1], lambda k: values[k[0], column]))
+    return e.let(apply("max", largest, _TINY))
+
+
 def _divide_by_largest(e: Emitter, values: Buffer) -> Expr:
     """Returns the divisor. Infinities become 1 and -1, so that their sums keep their signs."""
-    largest = e.let(apply("max", _largest(values), float(np.finfo(np.float32).tiny)))
+    largest = e.let(apply("max", _largest(values), _TINY))
 
     def divide(k: Size) -> None:
         x = values[k]

@@ -78,7 +78,8 @@ def prefetcher(
 ) -> Callable[[Size, Size], None]:
     """Spreads the reading of `panel` over all the tiles that use the one before it."""
     length = sizes.product(stream.shape[1:])
-    pace = e.index(sizes.ceil_divide(length, depth * sizes.ceil_divide(rows, tile.rows)))
+    # LLVM might otherwise divide at every step.
+    pace = e.sealed(sizes.ceil_divide(length, depth * sizes.ceil_divide(rows, tile.rows)))
     start = panel * length
 
     def prefetch(number: Size, step: Size) -> None:

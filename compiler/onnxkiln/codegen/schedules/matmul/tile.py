@@ -262,10 +262,14 @@ class Tile:
             def left(row: int, step: int) -> Expr:
                 return e.let(lefts[row](steps[step][0]))
 
+            def left_steps(row: int) -> Expr:
+                *outer, first = steps[0][0]
+                return e.let(lefts[row]((*outer, first + lanes_in(len(steps)))))
+
             def right(step: int) -> list[Expr]:
                 return [e.let(steps[step][1](column)) for column in columns]
 
-            instruction.emit(e, Issue(left, right, tiles[chain], self.lanes))
+            instruction.emit(e, Issue(left, left_steps, right, tiles[chain], self.lanes))
 
         def add_block(corner: Shape, depth: Shape) -> None:
             for unrolled in self.steps(e, depth):
