@@ -23,7 +23,7 @@ from onnxkiln_runtime.errors import InvalidArgument, OnnxKilnError, RuntimeExcep
 
 from .costs import CostModel, flops
 from .effects import Choice
-from .groups import find_groups
+from .groups import find_groups, move_outliers
 from .probes import Calls, selecting, selector_feeds
 from .samples import Feeds, Reference, Runner, why_not_runnable
 from .search import search
@@ -94,7 +94,7 @@ class Chooser:
         work: Counter[str] = Counter()
         for site, form in forms.items():
             work[form.value] += flops(site, self._calls if self._reference else None)
-            set_form(site.node, form)
+            set_form(site.node, form, site.scales)
         return Report(
             options.precision,
             options.max_error and float(options.max_error),
@@ -124,8 +124,8 @@ class Chooser:
             self._unmeasured = f"this machine cannot run the target: {cause}"
             return
         path = self._folder / "float32.kiln"
-        with self._calls.tapping(self._imported.function):
-            self._build(self._imported, path)
+        moves_outliers = self._options.max_error is not None and self._options.target == "cpu"
+        self._build(self._calls.tapped(self._imported, energies=moves_outliers), path)
         runner = Runner(path, [*self._options.custom_ops, self._calls.operator])
         self._progress("Running in float32", 0, 1)
         outputs = self._run_given(runner) if self._samples else self._run_seeded(runner)
@@ -171,9 +171,9 @@ class Chooser:
         groups = find_groups(sites, self._planner, calls, costs, budget)
         if not groups or not len(counts):
             return forms, 0.0
-        called = [{s: each for s, each in g.forms.items() if each and calls.of(s)} for g in groups]
-        with selecting(self._imported, called, calls) as probe:
-            self._build(probe, path := self._folder / "probe.kiln")
+        move_outliers(groups, calls)
+        probe = selecting(self._imported, [group.forms for group in groups], calls)
+        self._build(probe, path := self._folder / "probe.kiln")
         runner, runs, done = Runner(path, self._options.custom_ops), self._runs(costs), 0
 
         def errors_of(choice: Choice) -> Array:
@@ -185,7 +185,7 @@ class Chooser:
         choice, error = search(groups, errors_of, counts, budget, runs)
         path.unlink()
         for group, form in choice.items():
-            forms |= {site: form for site, offered in group.forms.items() if form in offered}
+            forms |= {site: own[form] for site, own in group.forms.items() if form in own}
         return forms, error
 
     def _runs(self, costs: CostModel) -> int:

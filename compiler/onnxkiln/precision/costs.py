@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from onnxkiln.codegen.emit.typical_sizes import guess
-from onnxkiln.codegen.plan import THREADS, KernelPlan, byte_size
-from onnxkiln_passes.ir import sizes
+from onnxkiln.codegen.plan import THREADS, KernelPlan
+from onnxkiln.codegen.weights import Weights
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_passes.ir.term import substitute
 
@@ -33,25 +33,20 @@ def flops(site: Site, calls: Calls | None) -> int:
     return sum(count * _at(amount, site.plan, values) for values, count in counts.items())
 
 
-def stored_bytes(site: Site, plan: KernelPlan) -> dict[Hashable, int]:
-    """Its weights in the artifact, by keys that are equal for those which are stored once."""
-    arguments = dict(zip(plan.kernel.body.params, site.kernel.arguments))
-    stored: dict[Hashable, int] = {
-        arguments[x]: guess(x.count) * x.dtype.itemsize
-        for x in plan.inputs()
-        if x in plan.kernel.constants
-    }
-    for buffer, packed in plan.packed.items():
-        _, leaves, text = packed.recipe
-        sources = tuple(map(arguments.__getitem__, leaves))
-        whole = sizes.total(x.count * x.dtype.itemsize for x in sources)
-        size = whole if packed.ragged else byte_size(buffer)
-        stored[text, packed.arrange, packed.options, sources] = guess(size)
-    return stored
-
-
 def _total_bytes(plans: Iterable[tuple[Site, KernelPlan]]) -> int:
-    return sum({k: n for site, plan in plans for k, n in stored_bytes(site, plan).items()}.values())
+    """Of their weights in an artifact. Nothing is packed to find it."""
+    weights = Weights()
+    for site, plan in plans:
+        arguments = dict(zip(plan.kernel.body.params, site.kernel.arguments))
+        unpacked = [x for x in plan.inputs() if x in plan.kernel.constants]
+        for buffer, packed in plan.packed.items():
+            if packed.ragged:
+                unpacked += packed.recipe[1]
+            else:
+                weights.packed(plan, buffer, arguments)
+        for x in unpacked:
+            weights.constant(arguments[x])
+    return weights.size
 
 
 class CostModel:

@@ -23,11 +23,13 @@ Choice = Mapping[Group, Form]
 Load = Array
 
 _MANY = 256  # An error that is averaged over this many numbers is a steady one.
-_PRIOR_COUNT = 2  # How many numbers the even share of a bundle's load counts for.
-_CHANGED_LABEL = 4.0  # The load that stands for it, when deciding what to measure next.
+_PRIOR_COUNT = 6  # How many numbers the even share of a bundle's load counts for.
+# A changed label, or this many times a form's own error, points to a few culprits in a bundle.
+_AMPLIFIED, _CULPRITS_LOAD = 10, 4.0
+_MOST_LUCK = 300  # By what factor the load of one number may be too small by chance.
 _LEAST_PRIORITY = 1e-3
 # What is assumed to reach the outputs of a form's own error: at least, and where none was seen.
-_LEAST_SENSITIVITY, _UNSEEN_SENSITIVITY = 0.02, 0.3
+_LEAST_SENSITIVITY, _UNSEEN_SENSITIVITY = 0.02, 1
 
 
 @dataclass(eq=False)
@@ -36,10 +38,12 @@ class _Bundle:
     groups: Sequence[Group]
     load: Load
 
-    def priority(self, total_gain: float) -> float:
+    def priority(self, total_gain: float, budget: float) -> float:
         """A bundle that plainly fits, or plainly does not, gains little from being halved."""
         gain = sum(group.gains[self.form] for group in self.groups) / total_gain
-        load = float(np.nan_to_num(self.load.max(), posinf=_CHANGED_LABEL))
+        usual = len(self.groups) * (NOMINAL_ERRORS[self.form] / budget) ** 2
+        if (load := float(self.load.max())) > _AMPLIFIED**2 * usual:
+            load = min(load, _CULPRITS_LOAD)
         return load if load <= gain else gain * math.sqrt(gain / load)
 
 
@@ -54,7 +58,7 @@ def measure_loads(
     families = {group.family: None for group in groups}
     ordered = [group for family in families for group in groups if group.family == family]
     is_steady = counts.min() >= _MANY
-    trust = 1 / (1 + _PRIOR_COUNT / counts)
+    trust, luck = 1 / (1 + _PRIOR_COUNT / counts), 1 + _MOST_LUCK / counts
 
     def measured(form: Form, members: Sequence[Group]) -> _Bundle:
         nonlocal runs
@@ -73,7 +77,7 @@ def measure_loads(
         # Of a few numbers, an error may be small by chance, and the choice would seek those out.
         for part in parts:
             even = whole.load * len(part.groups) / len(whole.groups)
-            part.load = trust * part.load + (1 - trust) * even
+            part.load = trust * part.load + (1 - trust) * np.minimum(even, luck * part.load)
         return parts
 
     offers = {form: [group for group in ordered if form in group.gains] for form in NOMINAL_ERRORS}
@@ -81,12 +85,11 @@ def measure_loads(
     total_gain = sum(max(group.gains.values()) for group in groups)
     everything_fits = is_steady and np.sum([bundle.load for bundle in bundles], 0).max() <= 1
     while runs >= 2 and not everything_fits:
-        divisible = (bundle for bundle in bundles if len(bundle.groups) > 1)
-        worst = max(divisible, key=lambda bundle: bundle.priority(total_gain), default=None)
-        if worst is None or worst.priority(total_gain) < _LEAST_PRIORITY:
+        priorities = {b: b.priority(total_gain, budget) for b in bundles if len(b.groups) > 1}
+        if max(priorities.values(), default=0) < _LEAST_PRIORITY:
             break
-        bundles.remove(worst)
-        bundles += halves(worst)
+        bundles.remove(first := max(priorities, key=priorities.__getitem__))
+        bundles += halves(first)
     return {
         (group, bundle.form): _floored(bundle.load / len(bundle.groups), bundle.form, budget)
         for bundle in bundles

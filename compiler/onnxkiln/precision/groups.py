@@ -6,12 +6,16 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxkiln.codegen.emit.typical_sizes import guess
+import numpy as np
+
 from onnxkiln.codegen.forms import Form
+from onnxkiln_passes.ir.dtypes import Array
 
 from .costs import CostModel
+from .outliers import LEAST_GAIN, Scales, channels_of, weight_scales
 from .probes import Calls
 from .sites import Planner, Site, multiplies, steps_of
+from .uniform import nearest_plan
 
 # The relative error of one product of normal numbers, from the most accurate form to the least.
 NOMINAL_ERRORS = {
@@ -35,7 +39,8 @@ class Group:
     """Kernels that read the same weights, or that are one layer in two versions of a model."""
 
     family: str  # Equal for like layers.
-    forms: Mapping[Site, Sequence[Form]]  # Those that each of them has.
+    # What each takes for each form of the group's, unless that is float32.
+    forms: Mapping[Site, Mapping[Form, Form]]
     gains: Mapping[Form, float]  # As shares of the model's cost.
 
 
@@ -52,23 +57,25 @@ def find_groups(
         if not (called := [site for site in layer if calls.of(site)]):
             continue
         plans = {
-            form: {site: planner.plan(site, form) or site.plan for site in layer}
+            form: {site: nearest_plan(form, site, planner) for site in layer}
             for form in (Form.FLOAT32, *tried)
             if any(planner.plan(site, form) for site in called)
         }
         if gains := _gains({form: costs.cost(each) for form, each in plans.items()}):
-            forms = {site: [f for f in gains if plans[f][site].form is f] for site in layer}
+            forms = {
+                site: {f: own for f in gains if (own := plans[f][site].form) is not Form.FLOAT32}
+                for site in layer
+            }
             groups.append(Group(called[0].kernel.text, forms, gains))
     return groups
 
 
 def _layer(site: Site) -> Hashable:
     """Its largest weights, or else the model's node that it comes from."""
-    is_product = multiplies(site.node)
-    constants = (x for x in site.kernel.arguments if x.data is not None)
-    weights = site.weights(site.plan) if is_product else constants
-    if (largest := max(weights, key=lambda x: guess(x.count), default=None)) is not None:
-        return largest, is_product  # A table that is also multiplied is stored twice anyway.
+    weights = site.weights(site.plan) if multiplies(site.node) else site.kernel.arguments
+    if arrays := [x.data for x in weights if x.data is not None]:
+        largest = max(arrays, key=np.size)  # A tied table is a view of a product's weights.
+        return largest.ctypes.data, largest.size
     anchor = next(filter(multiplies, steps_of(site.node)), site.node)
     return anchor.origins or site
 
@@ -82,3 +89,18 @@ def _gains(costs: Mapping[Form, float]) -> dict[Form, float]:
             gains[form], least = whole - cost, cost
     spared = list(gains)[1 : max(1, len(gains) - _MOST_FORMS + 1)]
     return {form: gain for form, gain in gains.items() if form not in spared}
+
+
+def move_outliers(groups: Sequence[Group], calls: Calls) -> None:
+    """Like layers all get scales or all go without, so that they stay one kernel."""
+    families: dict[str, dict[Group, tuple[Array, float]]] = defaultdict(dict)
+    for group in groups:
+        if seen := [calls.energies[site] for site in group.forms if site in calls.energies]:
+            alike = [energies for energies in seen if energies.shape == seen[0].shape]
+            families[group.family][group] = weight_scales(np.sum(alike, axis=0))
+    for family in families.values():
+        if max(gain for _, gain in family.values()) >= LEAST_GAIN:
+            for group, (factors, _) in family.items():
+                scales = Scales.of(factors)
+                for site in group.forms:
+                    site.scales = scales if channels_of(site.kernel) == len(factors) else None

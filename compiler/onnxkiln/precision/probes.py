@@ -1,11 +1,10 @@
-"""Temporary changes to a program: one reports sizes, and one lets a run choose the forms."""
+"""Changed copies of a program: one reports its sizes, and one lets a run choose the forms."""
 
 from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +19,7 @@ from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.api.custom_ops import numpy_op
 from onnxkiln_runtime.format.manifest import Port
 
+from .outliers import activations_of, channels_of, energy_shares
 from .sites import Site, copy_in_form
 
 _DOMAIN, _TAP = "onnxkiln", "sizes"
@@ -27,20 +27,43 @@ _FORMS = list(Form)
 _SPARE_TRIPS = 16
 
 
+class _Copy:
+    """It shares the program's constants and the regions of its kernels."""
+
+    def __init__(self, imported: Imported) -> None:
+        self.nodes: dict[Node, Node] = {}
+        self.values: dict[Value, Value] = {}
+        self.function = replace(imported.function, body=self._block(imported.function.body))
+
+    def _block(self, block: Block) -> Block:
+        copy = Block([Value(x.type) for x in block.params])
+        self.values.update(zip(block.params, copy.params))
+        copy.nodes = list(map(self._node, block.nodes))
+        copy.use([self.values.get(x, x) for x in block.results])
+        return copy
+
+    def _node(self, node: Node) -> Node:
+        regions = node.regions if node.op is control.FUSED else list(map(self._block, node.regions))
+        operands, types = [self.values.get(x, x) for x in node.operands], node.results
+        copy = Node(node.op, operands, node.attrs, [x.type for x in types], regions, node.origins)
+        self.values.update(zip(node.results, copy.results))
+        self.nodes[node] = copy
+        return copy
+
+    def start_each_turn(self, loop: Node, node: Node) -> None:
+        self.nodes[loop].regions[0].nodes.insert(0, node)
+
+
 class Calls:
     """What runs of a tapped program have done."""
 
     def __init__(self, function: Function, sites: Sequence[Site]) -> None:
-        self.loops = [
-            node
-            for block in function.body.blocks()
-            for node in block.nodes
-            if node.op is control.LOOP
-        ]
-        self._tapped: list[Node] = [*(site.node for site in sites), *self.loops]
-        self._sites = sites
-        self._seen: dict[Node, Counter[tuple[int, ...]]] = defaultdict(Counter)
+        nodes = (node for block in function.body.blocks() for node in block.nodes)
+        self.loops = [node for node in nodes if node.op is control.LOOP]
+        self.energies: dict[Site, Array] = {}  # Of the channels of its product.
         self.operator = numpy_op(_DOMAIN, _TAP)(self._note)
+        self._sites, self._tapped = sites, [*(site.node for site in sites), *self.loops]
+        self._seen: dict[Node, Counter[tuple[int, ...]]] = defaultdict(Counter)
 
     def of(self, site: Site) -> Counter[tuple[int, ...]]:
         """How often it was called with each set of values of its symbols."""
@@ -52,41 +75,32 @@ class Calls:
     def clear(self) -> None:
         self._seen.clear()
 
-    def _note(self, values: Array, *, tap: int) -> tuple[()]:
+    def _note(self, values: Array, activations: Array | None = None, *, tap: int) -> tuple[()]:
         self._seen[self._tapped[tap]][tuple(values.tolist())] += 1
+        if activations is not None and (channels := channels_of((site := self._sites[tap]).kernel)):
+            self.energies[site] = self.energies.get(site, 0) + energy_shares(activations, channels)
         return ()
 
-    @contextmanager
-    def tapping(self, function: Function) -> Iterator[None]:
-        numbers = {node: number for number, node in enumerate(self._tapped)}
+    def tapped(self, imported: Imported, *, energies: bool) -> Imported:
+        copy, numbers = _Copy(imported), {node: k for k, node in enumerate(self._tapped)}
 
-        def tap(node: Node, values: Sequence[Size]) -> Node:
+        def tap(node: Node, values: Sequence[Size], *tensors: Value) -> Node:
             held = np.array(values, object if values else np.int64)
             attrs = {"name": self.operator.name, "config": json.dumps({"tap": numbers[node]})}
-            return Node(control.HOST, [Value(Type(I64, held.shape), data=held)], attrs, [])
+            operands = [Value(Type(I64, held.shape), data=held), *tensors]
+            return Node(control.HOST, [copy.values.get(x, x) for x in operands], attrs, [])
 
-        before = {
-            site.node: [tap(site.node, [symbol.size for symbol in site.kernel.outer_symbols])]
-            for site in self._sites
-        }
-        with _restoring(function):
-            for block in function.body.blocks():
-                block.nodes = [new for old in block.nodes for new in (*before.get(old, ()), old)]
-            for loop in self.loops:
-                loop.regions[0].nodes.insert(0, tap(loop, [loop.attrs["counter"]]))
-            yield
+        def tap_of(site: Site) -> Node:
+            rows = activations_of(site.kernel) if energies else None
+            symbols = [symbol.size for symbol in site.kernel.outer_symbols]
+            return tap(site.node, symbols, *([] if rows is None else [rows]))
 
-
-@contextmanager
-def _restoring(function: Function) -> Iterator[None]:
-    """Puts back the nodes of each block, and the function's parameters."""
-    params, lists = function.body.params, {b: list(b.nodes) for b in function.body.blocks()}
-    try:
-        yield
-    finally:
-        function.body.params = params
-        for block, nodes in lists.items():
-            block.nodes = nodes
+        before = {copy.nodes[site.node]: [tap_of(site)] for site in self._sites}
+        for block in copy.function.body.blocks():
+            block.nodes = [new for old in block.nodes for new in (*before.get(old, ()), old)]
+        for loop in self.loops:
+            copy.start_each_turn(loop, tap(loop, [loop.attrs["counter"]]))
+        return replace(imported, function=copy.function)
 
 
 def _selector_name(number: int) -> str:
@@ -101,49 +115,36 @@ def selector_feeds(forms: Sequence[Form]) -> dict[str, Any]:
     }
 
 
-@contextmanager
 def selecting(
-    imported: Imported, groups: Sequence[Mapping[Site, Sequence[Form]]], calls: Calls
-) -> Iterator[Imported]:
-    """Each site becomes a branch among float32 and its forms, on an input of its group's."""
-    function, ports = imported.function, list(imported.inputs)
-    saved = [(s.node, vars(s.node).copy()) for group in groups for s in group]
-    copies: list[Node] = []
+    imported: Imported, groups: Sequence[Mapping[Site, Mapping[Form, Form]]], calls: Calls
+) -> Imported:
+    """Each site becomes a branch on an input of its group's. It maps that form to its own."""
+    copy, ports = _Copy(imported), list(imported.inputs)
+    body = copy.function.body
+    for loop in calls.loops:
+        copy.start_each_turn(loop, _bound(loop, calls.most_trips(loop)))
+    for number, group in enumerate(groups):
+        scalar, selector = Value(Type(I64, ())), copy.function.fresh_symbol()
+        body.params += (scalar,)
+        body.nodes.insert(0, Node(control.BIND_DIM, [scalar], {"defines": (selector,)}, []))
+        ports.append(Port(name=_selector_name(number), dtype=I64.name, rank=0))
+        for site in filter(calls.of, group):
+            node = copy.nodes[site.node]
+            chosen = copy_in_form(node, Form.FLOAT32)
+            for asked, own in group[site].items():
+                condition = {"condition": sizes.equal(selector, _FORMS.index(asked))}
+                arms = _arm(copy_in_form(node, own, site.scales)), _arm(chosen)
+                chosen = Node(control.IF, [], condition, [x.type for x in node.results], arms)
+            node.op, node.attrs, node.regions = chosen.op, chosen.attrs, chosen.regions
+            node.use(chosen.operands)
+    return replace(imported, function=copy.function, inputs=ports)
 
-    def arm(node: Node) -> Block:
-        block = Block()
-        block.nodes.append(node)
-        block.use(node.results)
-        copies.append(node)
-        return block
 
-    def branch(node: Node, forms: Sequence[Form], selector: Size) -> Node:
-        if not forms:
-            return copy_in_form(node, Form.FLOAT32)
-        arms = arm(copy_in_form(node, forms[0])), arm(branch(node, forms[1:], selector))
-        attrs = {"condition": sizes.equal(selector, _FORMS.index(forms[0]))}
-        return Node(control.IF, [], attrs, [x.type for x in node.results], arms)
-
-    with _restoring(function):
-        for loop in calls.loops:
-            loop.regions[0].nodes.insert(0, _bound(loop, calls.most_trips(loop)))
-        for number, group in enumerate(groups):
-            scalar, selector = Value(Type(I64, ())), sizes.symbol(f"form{number}")
-            function.body.params += (scalar,)
-            ports.append(Port(name=_selector_name(number), dtype=I64.name, rank=0))
-            binding = Node(control.BIND_DIM, [scalar], {"defines": (selector,)}, [])
-            function.body.nodes.insert(0, binding)
-            for site, forms in group.items():
-                node, chosen = site.node, branch(site.node, forms, selector)
-                node.op, node.attrs, node.regions = chosen.op, chosen.attrs, chosen.regions
-                node.operands = chosen.operands
-        try:
-            yield replace(imported, inputs=ports)
-        finally:
-            for copy in copies:
-                copy.use(())
-            for node, fields in saved:
-                vars(node).update(fields)
+def _arm(node: Node) -> Block:
+    block = Block()
+    block.nodes.append(node)
+    block.use(node.results)
+    return block
 
 
 def _bound(loop: Node, trips: int) -> Node:

@@ -12,10 +12,13 @@ from onnxkiln.codegen.plan import KernelPlan
 from onnxkiln.records.matching import kernel_nodes
 from onnxkiln_passes.ir import composites, primitives
 from onnxkiln_passes.ir.control import FUSED
-from onnxkiln_passes.ir.graph import Block, Function, Node, Value
+from onnxkiln_passes.ir.graph import Function, Node, Value
 from onnxkiln_passes.ir.regions import extract
 
+from .outliers import Scales, rescale
+
 _PRODUCTS = (primitives.matmul, primitives.conv, composites.grouped_matmul, composites.attention)
+_INTEGERS = (Form.INT16, Form.INT8)
 
 
 def steps_of(node: Node) -> Sequence[Node]:
@@ -31,23 +34,24 @@ def _reads_table(node: Node) -> bool:
     return looks_up and any(x.data is not None and x.rank > 1 for x in node.operands)
 
 
-def _as_fused(node: Node) -> tuple[Block, Sequence[Value]]:
-    return (node.regions[0], node.operands) if node.op is FUSED else extract([node])
+def set_form(node: Node, form: Form, scales: Scales | None = None) -> None:
+    if form is Form.FLOAT32:
+        return
+    attrs = node.attrs if node.op is FUSED else {}
+    if scales and form in _INTEGERS:
+        region, own = extract([node])
+        operands: Sequence[Value] = rescale(region, own, scales)
+    else:
+        region, operands = (node.regions[0], node.operands) if node.op is FUSED else extract([node])
+    node.op, node.attrs, node.regions = FUSED, {**attrs, "form": form.value}, (region,)
+    node.use(operands)
 
 
-def set_form(node: Node, form: Form) -> None:
-    if form is not Form.FLOAT32:
-        region, operands = _as_fused(node)
-        attrs = node.attrs if node.op is FUSED else {}
-        node.op, node.attrs, node.regions = FUSED, {**attrs, "form": form.value}, (region,)
-        node.use(operands)
-
-
-def copy_in_form(node: Node, form: Form) -> Node:
-    """It shares the node's region, so it is dropped with `use(())` and never unlinked."""
+def copy_in_form(node: Node, form: Form, scales: Scales | None = None) -> Node:
+    """It may share the node's region, so it is dropped with `use(())` and never unlinked."""
     types = [x.type for x in node.results]
     copy = Node(node.op, node.operands, node.attrs, types, node.regions, node.origins)
-    set_form(copy, form)
+    set_form(copy, form, scales)
     return copy
 
 
@@ -58,6 +62,7 @@ class Site:
     node: Node
     kernel: Kernel  # In float32.
     plan: KernelPlan  # Likewise. Like kernels share their plans.
+    scales: Scales | None = None  # For its integer forms.
 
     def weights(self, plan: KernelPlan) -> Iterator[Value]:
         """The model's constants that one of its plans packs."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxkiln.codegen.backends import Backend
 from onnxkiln.codegen.forms import Form
+from onnxkiln.codegen.plan import KernelPlan
 from onnxkiln_passes.ir import ops
 from onnxkiln_passes.ir.builder import building
 from onnxkiln_passes.ir.dtypes import F32
@@ -24,7 +25,7 @@ _SUBSTITUTES = {
     Form.INT16: (Form.FLOAT16_WEIGHTS,),
     Form.INT8: (Form.INT16, Form.INT8_WEIGHTS, Form.FLOAT16_WEIGHTS),
     Form.BFLOAT16: (Form.FLOAT16_WEIGHTS,),
-    Form.FLOAT16: (Form.FLOAT16_WEIGHTS,),
+    Form.FLOAT16: (Form.TF32, Form.FLOAT16_WEIGHTS),
 }
 
 
@@ -48,5 +49,9 @@ def _has_form(backend: Backend, form: Form) -> bool:
 
 
 def everywhere(form: Form, sites: Sequence[Site], planner: Planner) -> dict[Site, Form]:
-    wanted = (form, *_SUBSTITUTES.get(form, ()), Form.FLOAT32)
-    return {site: next(each for each in wanted if planner.plan(site, each)) for site in sites}
+    return {site: nearest_plan(form, site, planner).form for site in sites}
+
+
+def nearest_plan(form: Form, site: Site, planner: Planner) -> KernelPlan:
+    plans = (planner.plan(site, each) for each in (form, *_SUBSTITUTES.get(form, ())))
+    return next(filter(None, plans), site.plan)

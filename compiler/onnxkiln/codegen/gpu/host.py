@@ -116,7 +116,7 @@ class GpuHost(Host):
         def value(size: sizes.Size) -> Tir:
             return h.value(substitute(size, symbols))
 
-        step = self.steps.describe(node, schedule=plan.schedule)
+        step = self.steps.describe(node, schedule=plan.schedule, form=plan.form.label)
         filled = sizes.all_of(sizes.less(0, size) for size in plan.kernel.result.shape)
         self._make_room(h, node.result)
         for function in scheduled.functions:

@@ -17,6 +17,8 @@ from ..plan import KernelPlan, Packed, Work
 from .emitter import ThreadBody
 from .limits import THREADS
 
+_FLOPS_A_CYCLE = 128  # A GPU's share of arithmetic, for as much memory traffic as a core's.
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -26,6 +28,7 @@ class Grid:
     threads: int = THREADS
     flops: Size = 0
     tf32: bool | None = None  # If set, it runs only when the session's use_tf32 is the same.
+    speed: int = 1  # Of its multiplies, against float32 ones.
 
 
 @dataclass
@@ -42,11 +45,18 @@ class GpuPlan(KernelPlan):
         }
 
     def work(self) -> Work:
-        flops = sizes.total(grid.flops * grid.active for grid in self.grids)
-        return Work(flops, flops)
+        usual = [(grid.flops * grid.active, grid.speed) for grid in self.grids if not grid.tf32]
+        return Work(
+            sizes.total(flops for flops, _ in usual),
+            sizes.total(flops // (speed * _FLOPS_A_CYCLE) for flops, speed in usual),
+        )
 
     def inputs(self) -> list[Value]:
-        return list(self.kernel.body.params)
+        laid_out = {x for packed in self.packed.values() for x in packed.recipe[1]}
+        return [x for x in self.kernel.body.params if x not in laid_out]
+
+    def read_weights_as(self, node: Node, weights: Formula) -> None:
+        self._operands[node] = [self.kernel.operands(node)[0], weights]
 
     def operands(self, node: Node) -> list[Formula]:
         """As the kernel's, but a product's weights are laid out when the artifact is written."""

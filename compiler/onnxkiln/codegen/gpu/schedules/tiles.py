@@ -95,8 +95,17 @@ class Tile:
             with e.loop(sizes.minimum(run, count - block * run)) as stage:
                 yield e.index(block * run + stage, count)
 
-    def store(self, plan: GpuPlan, sums: Buffer, place: Callable[[Size], Shape]) -> None:
-        """Finishes each of a thread's sums, whose row and column in the tile `place` gives."""
+    def store(
+        self,
+        plan: GpuPlan,
+        sums: Buffer,
+        place: Callable[[Size], Shape],
+        unscale: Callable[[Expr, Size, Size], Expr] = lambda total, *_: total,
+    ) -> None:
+        """Finishes each of a thread's sums, whose row and column in the tile `place` gives.
+
+        `unscale` takes a sum, its row in the tile and its column in the result.
+        """
         e, (count,) = self.e, sums.shape
         assert isinstance(count, int)
         # The loop indexes a copy, because that keeps the sums themselves in registers.
@@ -111,7 +120,7 @@ class Tile:
                 row, column = map(e.index, at, extents)
                 rows = sizes.unravel(row, self.product.rows)
                 index = self.product.index(self.batch, rows, column)
-                e.store(*plan.kernel.finish(index, e.let(copy[k])))
+                e.store(*plan.kernel.finish(index, e.let(unscale(copy[k], place(k)[0], index[-1]))))
 
             e.choose([extent - 1 - i for i, extent in zip(at, extents)], finish)
 

@@ -107,5 +107,5 @@ def _rounded(plan: Plan, node: Node, product: Product, rounding: Rounding) -> Ro
     def multiply(_: Emitter, panel: Size, rows: Sweep) -> None:
         rows.in_tiles(**panel_hooks(stream, panel, rounding, tuple(taps)))
 
-    fields = vars(dataclasses.replace(product, depth=depth))
+    fields = vars(product) | {"depth": depth}
     return RoundedProduct(**fields, tile=tile, right=Panels(stream, multiply), rounding=rounding)

@@ -20,7 +20,7 @@ from ...emit.intrinsics import multiply_add
 from ...emit.lanes import lane_of, lanes_in
 from ...emit.sums import in_blocks
 from ...emit.typical_sizes import guess
-from ...instructions.instruction import Instruction, Issue, Sums
+from ...instructions.instruction import Instruction, Issue
 from ...instructions.portable import MULTIPLY_ADD
 from ...plan import Plan
 from ...product import BLOCK_DEPTH, LONG_DEPTH
@@ -286,10 +286,20 @@ class Tile:
 
         if operands.scales:
             *blocks, steps = operands.depth
-            totals = e.local(F32, height, self.width)
-            for block in self._scaled_blocks(e, operands.depth, lefts, tiles, totals):
+            totals, is_alone = e.local(F32, height, self.width), sizes.product(blocks) == 1
+            for i, j in product(range(height), columns):
+                e.store(totals[i, j], const(0, F32))
+            with e.loops(blocks) as block:
                 begin(operands.block_start(block) if operands.block_start else None)
-                add_block((*block, 0), (*[1] * len(blocks), steps))
+                add_block((*block, 0), (*[1] * len(block), steps))
+                for i, left in enumerate(lefts):
+                    scale = e.let(left((*block, steps)).bitcast(F32))
+                    for j in columns:
+                        parts = (instruction.to_float(sums[c, i, j]) for c in range(chains))
+                        total, part = totals[i, j], reduce(add, parts)
+                        e.store(
+                            total, part * scale if is_alone else multiply_add(part, scale, total)
+                        )
             return [[totals[i, j] * operands.scales(j) for j in columns] for i in range(height)]
         begin(operands.start)
         for corner, depth in self._blocks(e, operands.depth, sums):
@@ -297,27 +307,6 @@ class Tile:
         for step in operands.further() if operands.further else ():
             issue(instruction.one_step or instruction, [step], 0)
         return [[reduce(add, parts) for parts in zip(*rows)] for rows in zip(*tiles)]
-
-    def _scaled_blocks(
-        self,
-        e: Emitter,
-        depth: Shape,
-        lefts: Sequence[Callable[[Shape], Expr]],
-        chains: Sequence[Sums],
-        totals: Buffer,
-    ) -> Iterator[Shape]:
-        """Opens loops over the blocks of rounded factors, and adds each one's sums to `totals`."""
-        (*blocks, steps), columns = depth, self.columns()
-        is_alone = sizes.product(blocks) == 1
-        for i, j in product(range(len(lefts)), columns):
-            e.store(totals[i, j], const(0, F32))
-        with e.loops(blocks) as block:
-            yield block
-            for i, (left, *rows) in enumerate(zip(lefts, *chains)):
-                scale = e.let(left((*block, steps)).bitcast(F32))
-                for j, *parts in zip(columns, *rows):
-                    total, part = totals[i, j], reduce(add, map(self.instruction.to_float, parts))
-                    e.store(total, part * scale if is_alone else multiply_add(part, scale, total))
 
     def _blocks(self, e: Emitter, depth: Shape, sums: Buffer) -> Iterator[tuple[Shape, Shape]]:
         """Opens loops over the blocks of a long float sum, and yields each one's start and shape.
