@@ -7,6 +7,7 @@ sum across lanes. A few queries, as in decoding, have a schedule of their own.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 
 from onnxkiln_passes.ir import composites, sizes
@@ -26,9 +27,10 @@ from ..loops import fill, materialize
 from ..matmul.products import addressable
 from ..matmul.tile import Operands, Rows, Tile
 from .decoding import Decoding
-from .masked_keys import MaskedKeys
-from .problem import KEYS, LOWEST, VALUES, Attention
+from .masked_keys import MaskedKeys, largest_key, masked_tail
+from .problem import KEYS, LOWEST, VALUES, Attention, of_head
 from .rounded import RoundedFactors
+from .survey import Survey
 
 _FEW_AFTER_BLOCKS, _MANY_QUERIES = 3, 256
 _SOFTMAX_STEPS, _BLOCKS_A_ROUNDING = 16, 12
@@ -66,10 +68,6 @@ def _tile(plan: Plan, node: Node) -> Tile:
     return Tile.choose(plan, F32, 2 * plan.target.lanes(), node.operands[KEYS].shape[-2])
 
 
-def _of_head(x: Formula, head: Shape) -> Formula:
-    return Formula(F32, x.shape[-2:], lambda i: x[(*head, *i)])
-
-
 class _Attention(Attention):
     def __init__(self, plan: Plan, node: Node) -> None:
         super().__init__(plan, node)
@@ -101,9 +99,13 @@ class _Attention(Attention):
             for number, mask in enumerate(self.masks)
             if mask.rank > 1 and mask.shape[-2] != 1
         }
+        self.hides_keys = any(mask.rank and mask.shape[-1] != 1 for mask in self.masks)
+        self.survey: Survey | None = None
 
     def add_stage(self, count: Size) -> None:
         """For the first `count` queries."""
+        if self.transposed_masks and self.hides_keys:
+            self.survey = Survey(self, list(self.transposed_masks), self.tile.width)
         # The layers around attention give each thread a run of rows. So does this, if it can.
         blocks = sizes.ceil_divide(count, self.tile.width)
         images = self.heads[0] if self.heads else 1
@@ -147,7 +149,7 @@ class _Attention(Attention):
             e.choose(at_least(blocks, task + 1), lambda: self._emit_block(e, head, task * width))
             return
         first, end = (e.index(k * blocks // tasks) for k in (task, task + 1))
-        self.rounded.round_head(e, _of_head(self.k, head), _of_head(self.v, head))
+        self.rounded.round_head(e, of_head(self.k, head), of_head(self.v, head))
         with e.loop(end - first) as block:
             self._emit_block(e, head, e.index(first + block) * width)
 
@@ -179,9 +181,8 @@ class _Attention(Attention):
         )  # fmt: skip
         if self.rounded:
             self.rounded.round_queries(e, self.block_of_queries)
-        hides = any(mask.rank and mask.shape[-1] != 1 for mask in self.masks)
-        counts = self._masked_keys(head, first).passes(e, highest.__getitem__)
-        for keys in counts if hides else [self.keys]:
+        masked = self._masked_keys(e, head, first) if self.hides_keys else None
+        for keys in masked.passes(e, highest.__getitem__) if masked else [self.keys]:
             self._attend(e, head, first, keys, highest, total)
         for column in tile.columns():
             e.store(self.totals[column], total[column])
@@ -195,16 +196,15 @@ class _Attention(Attention):
         """The last block repeats the last query."""
         return sizes.minimum(number, self.queries - 1)
 
-    def _masked_keys(self, head: Shape, first: Size) -> MaskedKeys:
-        def offset(i: Shape) -> Expr:
-            index = (*head, self._query(first + i[0]), i[1])
-            return self.score(const(0, F32), (mask[index] for mask in self.masks))
-
-        offsets = Formula(F32, (self.tile.width if self.transposed_masks else 1, self.keys), offset)
-        queries = Formula.of(self.block_of_queries)
-        return MaskedKeys(
-            self.tile, offsets, queries, _of_head(self.k, head), _of_head(self.v, head)
-        )
+    def _masked_keys(self, e: Emitter, head: Shape, first: Size) -> MaskedKeys:
+        tile, queries = self.tile, Formula.of(self.block_of_queries)
+        if survey := self.survey:
+            tail = survey.tail(head, first)
+            return MaskedKeys(tile, self.keys, tail, queries, lambda _: survey.largest_key(head))
+        rows = sizes.minimum(tile.width, self.queries - first) if self.transposed_masks else 1
+        tail = masked_tail(e, self.offsets(head, first, rows), tile.lanes)
+        largest = partial(largest_key, of_head(self.k, head), of_head(self.v, head))
+        return MaskedKeys(tile, self.keys, tail, queries, largest)
 
     def _attend(
         self, e: Emitter, head: Shape, first: Size, keys: Size, highest: Buffer, total: Buffer
@@ -222,11 +222,16 @@ class _Attention(Attention):
         with e.loop(sizes.ceil_divide(keys, self.block)) as block:
             start = block * self.block
             count = e.index(sizes.minimum(self.block, keys - start), self.block + 1)
+            # Keys whose masks are all alike share the first row of the transposed ones.
+            alike: Size = 0
+            if self.survey:
+                steady = e.read_index(self.survey.steady_keys(head, first)) - start
+                alike = e.index(sizes.maximum(sizes.minimum(steady, count) - tile.lanes, 0))
 
             def keep_scores(rows: Rows) -> None:
                 for (key, dots), column in product(rows, columns):
                     masks = (
-                        self.transposed_masks[x][key, column]
+                        self.transposed_masks[x][sizes.maximum(key - alike, 0), column]
                         if x in self.transposed_masks
                         else x[(*head, 0, start + key)]
                         for x in self.masks
@@ -261,8 +266,8 @@ class _Attention(Attention):
                 scoring = self.rounded.scoring(start)
             for mask, transposed in self.transposed_masks.items():
                 copy_across(
-                    e, tile.width, count, tile.lanes,
-                    lambda row, key: mask[(*head, self._query(first + row), start + key)],
+                    e, tile.width, count - alike, tile.lanes,
+                    lambda row, key: mask[(*head, self._query(first + row), start + alike + key)],
                     lambda row, key, value: e.store(transposed[key, row], value),
                 )  # fmt: skip
             multiplier.sweep(

@@ -20,6 +20,10 @@ LOWEST = float(np.finfo(np.float32).min)  # Not -inf, which a masked score could
 KEYS, VALUES = 1, 2  # Among the operands.
 
 
+def of_head(x: Formula, head: Shape) -> Formula:
+    return Formula(x.dtype, x.shape[-2:], lambda i: x[(*head, *i)])
+
+
 class Attention:
     def __init__(self, plan: Plan, node: Node) -> None:
         self.plan, self.attrs = plan, node.attrs
@@ -36,6 +40,15 @@ class Attention:
     def score(self, dot: Expr, masks: Iterable[Expr]) -> Expr:
         bias, keep, fill = masks
         return composites.attention_score(dot, bias, keep, fill, 1.0, self.attrs["softcap"])
+
+    def offsets(self, head: Shape, first: Size, rows: Size) -> Formula:
+        """By query and key, the score that a dot product of zero would get."""
+
+        def offset(i: Shape) -> Expr:
+            index = (*head, first + i[0], i[1])
+            return self.score(const(0, F32), (mask[index] for mask in self.masks))
+
+        return Formula(F32, (rows, self.keys), offset)
 
     def finish_row(
         self, e: Emitter, head: Shape, query: Size, total: Expr, row: Callable[[Size], Load]
