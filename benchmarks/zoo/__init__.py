@@ -4,3 +4,4 @@ from pathlib import Path
 
 MAIN_FOLDER = Path.home() / ".cache" / "onnxkiln-zoo"
 SECOND_FOLDER = Path.home() / ".cache" / "onnxkiln-zoo-second"
+PADDED_FOLDER = Path.home() / ".cache" / "onnxkiln-zoo-padded"

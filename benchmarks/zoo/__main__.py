@@ -6,7 +6,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks.zoo import MAIN_FOLDER, SECOND_FOLDER, main, second
+from benchmarks.zoo import MAIN_FOLDER, PADDED_FOLDER, SECOND_FOLDER, main, padded, second
 from benchmarks.zoo.cases import ensure
 
 
@@ -14,9 +14,12 @@ def build() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.zoo", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: every model")
     parser.add_argument("--second", action="store_true", help="build the second zoo")
-    parser.add_argument("--out", type=Path, help=f"default: {MAIN_FOLDER} or {SECOND_FOLDER}")
+    parser.add_argument("--padded", action="store_true", help="build the encoders for padding")
+    parser.add_argument("--out", type=Path, help=f"default: {MAIN_FOLDER}, or one beside it")
     args = parser.parse_args()
     models, folder = (second.MODELS, SECOND_FOLDER) if args.second else (main.MODELS, MAIN_FOLDER)
+    if args.padded:
+        models, folder = padded.MODELS, PADDED_FOLDER
     if unknown := [name for name in args.names if name not in models]:
         parser.error(f"unknown model {', '.join(unknown)}; choose from {', '.join(models)}")
     failed = []

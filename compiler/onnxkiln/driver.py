@@ -49,6 +49,7 @@ class Summary:
     pass_seconds: Mapping[str, float]
     records: Matches | None
     precision: Report | None
+    padding_computed: str | None  # Why padded positions are computed, or None if they are skipped.
 
 
 def compile(
@@ -82,6 +83,7 @@ def compile(
         pass_seconds=pass_seconds,
         records=matches,
         precision=forms,
+        padding_computed=imported.function.padding_computed,
     )
 
 
@@ -200,6 +202,7 @@ def _manifest(
             "denotations": dict(options.denotations),
             "mem_pattern": options.mem_pattern,
             "parallel": options.parallel,
+            "skip_padding": options.skip_padding,
         },
         metadata=imported.metadata,
         weights_size=program.weights.size,

@@ -33,6 +33,7 @@ class CompileOptions:
     keep: Sequence[str] = ()  # Inner tensors to expose as outputs.
     mem_pattern: bool = True  # Reuse a tensor's memory after its last use.
     parallel: bool = False  # Run independent branches at once.
+    skip_padding: bool = False  # Even where an output has padded positions, which become zeros.
     custom_ops: Sequence[Any] = ()
     precision: str | None = None  # One form for every kernel that has it.
     max_error: float | None = None  # The relative error that any output may have on `inputs`.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from . import recognize
+from . import padding, recognize
 from .fusion.chain import chain_caches, chain_depthwise, chain_gates
 from .fusion.fuse import fuse
 from .fusion.share import share_kernels
@@ -70,6 +70,12 @@ def skip_unread_rows(function: Function) -> None:
     _simplify(function, lambda: unread_rows.RULES)
 
 
+def skip_padding(function: Function, *, zero_outputs: bool = False) -> None:
+    padding.pack_tokens(function, zero_outputs=zero_outputs)
+    if function.padding_computed is None:
+        _simplify(function)
+
+
 def join_products(function: Function) -> None:
     share_weights(function)
     if join_matmuls(function):
@@ -98,6 +104,7 @@ PASSES = (
     Pass("choose_layouts", choose_layouts, LEVELS[2:]),
     Pass("fold_scales", fold_scales, LEVELS[2:]),
     Pass("skip_unread_rows", skip_unread_rows, LEVELS[3:]),
+    Pass("skip_padding", skip_padding, LEVELS[3:]),
     Pass("join_products", join_products, LEVELS[3:]),
     Pass("hoist_invariants", hoist_invariants, LEVELS[2:]),
     Pass("share_weights", share_weights, LEVELS[1:]),

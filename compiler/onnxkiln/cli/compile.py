@@ -33,6 +33,7 @@ def compile(
     }
     with output.progress("Starting") as progress:
         from onnxkiln import driver
+        from onnxkiln_passes.padding import NO_MASK
 
         made = driver.compile(model, path, progress=progress, **keywords)
     lines = [
@@ -43,6 +44,10 @@ def compile(
     ]
     if made.precision:
         lines += precision_lines(asdict(made.precision))
+    if (reason := made.padding_computed) is None:
+        lines.append("Padding is skipped")
+    elif reason != NO_MASK or flags.skip_padding:
+        lines.append(f"Padding is not skipped: {reason}")
     if found := made.records:
         lines.append(f"The records match {counted(found.matched, 'kernel')}, {found.tuned} tuned")
         skipped = {

@@ -70,6 +70,10 @@ class CompileFlags:
         list[str] | None,
         Option(metavar="NAME", help="Make an inner tensor an output. Repeat it for several."),
     ] = None
+    skip_padding: Annotated[
+        bool | None,
+        Option("--skip-padding", help="Write zeros at an output's padded positions, to skip them."),
+    ] = None
     dump_ir: Annotated[Path | None, Option(metavar="DIR", help="Write the IR after each pass.")] = (
         None
     )

@@ -150,6 +150,8 @@ class Function:
 
     body: Block = field(default_factory=Block)
     symbols: int = 0  # How many `fresh_symbol` has made.
+    # Why a run computes the padded positions of its texts. None once a pass has left them out.
+    padding_computed: str | None = "only the CPU target skips it, at -O3"
 
     def fresh_symbol(self, *, signed: bool = False) -> Poly:
         self.symbols += 1

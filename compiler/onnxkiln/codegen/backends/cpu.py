@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from onnxkiln_passes import manager
 from onnxkiln_passes.ir.graph import Function, Node
@@ -27,7 +28,8 @@ class CpuBackend:
         self.architecture = self.target.cpu
 
     def passes(self) -> Sequence[manager.Pass]:
-        return manager.PASSES
+        skipping = partial(manager.skip_padding, zero_outputs=self.options.skip_padding)
+        return [s._replace(run=skipping) if s.name == "skip_padding" else s for s in manager.PASSES]
 
     def plan(self, node: Node, knobs: Mapping[str, object]) -> Plan:
         return make_plan(Kernel(node), self.target, knobs)

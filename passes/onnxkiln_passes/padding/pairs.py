@@ -1,0 +1,89 @@
+"""Biases that are computed from the tokens, as relative positions are in DeBERTa.
+
+Such a bias is still computed at full size, from zeros where tokens are left out. That is right if
+the bias of a query and a key reads only those two tokens.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Container, Iterator, Mapping
+from functools import cache
+
+from ..analysis.constants import MOVEMENT
+from ..ir import primitives as p
+from ..ir import sizes
+from ..ir.expr import Buffer, Const, Formula, Load, Lookup, grid
+from ..ir.graph import Block, Node, Value
+from ..ir.op import FormulaOp
+from ..ir.sizes import Shape, Size
+from ..ir.term import walk
+from .layouts import Layout, Role
+
+_MOST_NODES = 32
+
+
+def bias_nodes(attention: Node, outside: Container[Node]) -> set[Node]:
+    """Those among `outside` that serve only to make the bias of `attention`."""
+    bias, found = attention.operands[3], set[Node]()
+
+    def serves(user: Node | Block, x: Value) -> bool:
+        return user in found or (user is attention and x is bias and user.operands.count(x) == 1)
+
+    pending = [bias]
+    while pending and len(found) < _MOST_NODES:
+        x = pending.pop()
+        node = x.producer
+        if not node or node not in outside or not isinstance(node.op, FormulaOp):
+            continue
+        if x.dtype.is_float and all(serves(user, x) for user in x.users):
+            found.add(node)
+            pending += node.operands
+    return found
+
+
+def _token(layout: Layout, index: Shape) -> tuple[Size, Size]:
+    place: dict[Role, Size] = {}
+    for axis, i in zip(layout.axes, index):
+        place.update(zip((f.role for f in axis), sizes.unravel(i, [f.size for f in axis])))
+    return place.get("text", 0), place.get("position", 0)
+
+
+def other_tokens(
+    attention: Node, result: Layout, nodes: Collection[Node], layouts: Mapping[Value, Layout]
+) -> Iterator[int | None]:
+    """What the bias reads beside its query and key: a position in the same text, or else None."""
+    streamed: dict[Buffer, Layout] = {}
+
+    @cache
+    def formula(x: Value) -> Formula:
+        node = x.producer
+        if node and x not in layouts and (node in nodes or _counts(node)):
+            assert isinstance(node.op, FormulaOp)
+            return node.op.formula(list(map(formula, node.operands)), node.attrs)
+        buffer = Buffer(f"leaf{id(x)}", x.dtype, x.shape)
+        if x in layouts:
+            streamed[buffer] = layouts[x]
+        return Formula.of(buffer)
+
+    index = grid((*attention.result.shape[:-1], attention.operands[1].shape[-2]))
+    text, query = _token(result, index)
+    own = {index[-1], query} if "position" in result.roles else {index[-1]}
+    for term in walk(formula(attention.operands[3])[index]):
+        if isinstance(term, Load) and term.buffer in streamed:
+            read_text, position = _token(streamed[term.buffer], term.index)
+            if read_text != text or position not in own:
+                yield _fixed(position) if read_text == text else None
+
+
+def _fixed(position: Size) -> int | None:
+    match sizes.terms(position):
+        case [((Lookup(Const() as number),), 1)]:  # The text could be too short to have it.
+            position = int(number.array)
+    return position if isinstance(position, int) and position >= 0 else None
+
+
+def _counts(node: Node | None) -> bool:
+    """Whether a node gives its own indices, moved about."""
+    while node and node.op in MOVEMENT:
+        node = node.operands[0].producer
+    return node is not None and node.op is p.iota
