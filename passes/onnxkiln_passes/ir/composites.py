@@ -12,7 +12,7 @@ from . import primitives as p
 from . import scalars
 from .graph import Value
 from .op import Composite
-from .ops import constant, mean, narrow, squeeze, swap_last
+from .ops import constant, mean, narrow, squeeze, swap_last, where
 from .primitives import Axes, Pads
 from .scalars import Arithmetic
 from .sizes import Shape, Size
@@ -118,14 +118,6 @@ def attention(
     return p.matmul(weights, v)
 
 
-def _spans(starts: Value, longest: Size) -> tuple[Value, Value]:
-    """The rows of each text, [texts, longest], and which of them the text has."""
-    texts = starts.shape[0] - 1
-    first, end = (p.reshape(narrow(starts, 0, k, texts), shape=(texts, 1)) for k in (0, 1))
-    rows = first + p.iota(shape=(longest,), axis=0)
-    return starts.apply("select", rows < end, rows, 0), rows < end
-
-
 @Composite
 def ragged_attention(
     q: Value,
@@ -134,30 +126,26 @@ def ragged_attention(
     bias: Value,
     keep: Value,
     fill: Value,
-    query_starts: Value,
-    key_starts: Value,
+    starts: Value,
     *,
-    most_queries: Size,
-    most_keys: Size,
+    longest: Size,
     **attrs: Any,
 ) -> Value:
     """`attention` within each of several texts, whose rows lie end to end in `q`, `k` and `v`.
 
     Text `t` has the rows from `starts[t]` up to `starts[t + 1]`. The masks count rows from the
-    start of each text, and broadcast to [..., texts, most_queries, most_keys].
+    start of each text, and broadcast to [..., texts, longest, longest].
     """
-    queries, _ = _spans(query_starts, most_queries)
-    keys, present = _spans(key_starts, most_keys)
-    texts, visible = keys.shape[0], p.reshape(present, shape=(keys.shape[0], 1, most_keys))
-
-    def by_text(x: Value, rows: Value) -> Value:
-        return p.gather(x, rows, axis=x.rank - 2)
-
-    values = q.apply("select", p.reshape(present, shape=(*keys.shape, 1)), by_text(v, keys), 0)
-    masks = bias, keep & visible, q.apply("select", visible, fill, -math.inf)
-    mixed = attention.body(by_text(q, queries), by_text(k, keys), values, *masks, **attrs)
-    row = p.iota(shape=(q.shape[-2], 1), axis=0)
-    text = _sum((narrow(query_starts, 0, 1, texts) <= row).astype(row.dtype), 1)
-    place = row - p.gather(query_starts, text, axis=0)
-    index = (p.reshape(x, shape=q.shape[-2:-1]) for x in (text, place))
+    texts, count = starts.shape[0] - 1, q.shape[-2]
+    first, end = (p.reshape(narrow(starts, 0, side, texts), shape=(texts, 1)) for side in (0, 1))
+    rows = first + p.iota(shape=(longest,), axis=0)
+    present = rows < end
+    q, k, v = (p.gather(x, where(present, rows, 0), axis=x.rank - 2) for x in (q, k, v))
+    v = where(p.reshape(present, shape=(texts, longest, 1)), v, 0)
+    visible = p.reshape(present, shape=(texts, 1, longest))
+    mixed = attention.body(q, k, v, bias, keep & visible, where(visible, fill, -math.inf), **attrs)
+    row = p.iota(shape=(count, 1), axis=0)
+    text = _sum((narrow(starts, 0, 1, texts) <= row).astype(row.dtype), 1)
+    place = row - p.gather(starts, text, axis=0)
+    index = (p.reshape(x, shape=(count,)) for x in (text, place))
     return p.gather(mixed, *index, axis=mixed.rank - 3)

@@ -224,7 +224,7 @@ class Bounds:
         if self.largest(attention.result) == math.inf or not isinstance(width := q.shape[-1], int):
             return math.inf
         most = self._length(q, width) * self._length(k, width) * abs(attention.attrs["scale"])
-        return min(most, abs(attention.attrs["softcap"]) or most)
+        return float(min(most, abs(attention.attrs["softcap"]) or most))
 
     def _length(self, x: Value, width: int, part: slice = slice(None), depth: int = 0) -> float:
         """The most Euclidean length of each `width` elements along the last axis, in `part`."""

@@ -52,7 +52,10 @@ class _Packer:
         self.longest = control.bind_dim(longest, signed=False)
         last_row = ops.from_size(self.count - 1)
         # The row of each token, and the token of each row.
-        self.row = ops.minimum(reshaped(ops.narrow(before, 0, 0, flags.count), self.grid), last_row)
+        last_of_text = reshaped(ops.maximum(ends - 1, 0), (texts, 1))
+        self.row = ops.minimum(
+            reshaped(ops.narrow(before, 0, 0, flags.count), self.grid), last_of_text
+        )
         tokens = irregular.nonzero(flags, count=self.count)
         self.text = tokens / ops.from_size(positions)
         self.position = tokens - self.text * ops.from_size(positions)
@@ -72,13 +75,14 @@ class _Packer:
         rows = p.gather(layout.split(x, *self.grid), self.text, self.position, axis=0)
         return layout.join(rows, 1, self.count)
 
-    def _unpack(self, x: Value, real: Value) -> Value:
-        """With zeros where a token is not `real`."""
+    def _unpack(self, x: Value, real: Value | None) -> Value:
+        """Zeros where a token is not `real`. With none, a skipped token repeats one of its text."""
         layout = self.stream.layouts[x]
         parts = layout.split(self.packed[x], 1, self.count)
         spread = p.gather(reshaped(parts, parts.shape[1:]), self.row, axis=0)
-        real = reshaped(real, (*real.shape, *[1] * (spread.rank - 2)))
-        spread = p.elementwise(real, spread, ops.constant(0, x.dtype), fn="select")
+        if real:
+            real = reshaped(real, (*real.shape, *[1] * (spread.rank - 2)))
+            spread = p.elementwise(real, spread, ops.constant(0, x.dtype), fn="select")
         return relabelled(layout.join(spread, *self.grid), x.shape)
 
     def rebuild(self, node: Node) -> None:
@@ -95,49 +99,27 @@ class _Packer:
         self.packed[node.result] = remake(node, *operands, **shape)
 
     def _attend(self, node: Node) -> None:
-        stream, layout = self.stream, self.stream.attentions[node]
-        q, k, v = node.operands[:3]
-        k, v = (self.pack(x, own, own) for x, own in zip((k, v), stream.nodes[node][1:]))
-        among_tokens = "position" in layout.roles
-        masks = [self._mask(node, mask, among_tokens) for mask in node.operands[3:]]
-        attrs = {**node.attrs, "most_keys": self.longest}
-        if among_tokens:
-            q = self.pack(q, stream.nodes[node][0], stream.nodes[node][0])
-            self.packed[node.result] = c.ragged_attention(
-                q, k, v, *masks, self.starts, self.starts, most_queries=self.longest, **attrs
-            )
-            return
-        queries = q.shape[-2]
-        q = ops.move_axis(stream.by_text(node, q), 0, -3)
-        q = reshaped(q, (*q.shape[:-3], stream.texts * queries, q.shape[-1]))
-        starts = ops.iota([stream.texts + 1]) * ops.from_size(queries)
-        mixed = c.ragged_attention(
-            q, k, v, *masks, starts, self.starts, most_queries=queries, **attrs
+        heads = [self.pack(x, own, own) for x, own in zip(node.operands, self.stream.nodes[node])]
+        masks = [self._mask(node, mask) for mask in node.operands[3:]]
+        self.packed[node.result] = c.ragged_attention(
+            *heads, *masks, self.starts, longest=self.longest, **node.attrs
         )
-        mixed = reshaped(mixed, (*mixed.shape[:-2], stream.texts, queries, mixed.shape[-1]))
-        mixed = layout.join(ops.move_axis(mixed, -3, 0), stream.texts, 1)
-        node.result.replace_with(relabelled(mixed, node.result.shape))
 
-    def _mask(self, attention: Node, mask: Value, among_tokens: bool) -> Value:
+    def _mask(self, attention: Node, mask: Value) -> Value:
         """As `ragged_attention` takes it."""
         if is_scalar(mask):
             return reshaped(mask, ())
         mask = ops.move_axis(self.stream.by_text(attention, mask), 0, -3)
-        (texts, queries, keys), kept = mask.shape[-3:], self.positions_by_text
-        as_queries = reshaped(kept, (*kept.shape, 1))
-        as_keys = reshaped(kept, (kept.shape[0], 1, kept.shape[1]))
-        indices = (
-            ops.iota([texts, 1, 1], 0),
-            as_queries if among_tokens and queries != 1 else ops.iota([1, queries, 1], 1),
-            as_keys if keys != 1 else ops.iota([1, 1, 1], 2),
-        )
-        return p.gather(mask, *indices, axis=mask.rank - 3)
+        (texts, *sides), first = mask.shape[-3:], ops.iota([1, 1, 1])
+        kept = (ops.unsqueeze(self.positions_by_text, [axis]) for axis in (2, 1))
+        indices = (first if size == 1 else index for size, index in zip(sides, kept))
+        return p.gather(mask, ops.iota([texts, 1, 1]), *indices, axis=mask.rank - 3)
 
     def restore(self, node: Node) -> None:
         """Gives a node outside the stream its operands at their full size."""
         for x in dict.fromkeys(uses(node)):
             if x in self.packed:
-                whole = self.unpack(x, self.kept)
+                whole = self.unpack(x, None if node in self.stream.attentions else self.kept)
                 inner = (user for region in node.regions for user in _users_in(region))
                 for user in (node, *inner):
                     user.use([whole if y is x else y for y in user.operands])
@@ -147,4 +129,4 @@ class _Packer:
 
 
 def _users_in(region: Block) -> list[Node | Block]:
-    return [user for block in region.blocks() for user in (block, *block.nodes)]
+    return [*region.blocks(), *(node for block in region.blocks() for node in block.nodes)]

@@ -135,9 +135,9 @@ class Stream:
             return False
         if any(self.layouts.get(x, own) != own for x, own in zip((q, k, v), layouts)):
             return False
-        self.attentions[node], self.nodes[node] = layouts[3], layouts[:3]
+        self.attentions[node] = layouts[3]
         if among_tokens:
-            self.layouts[node.result] = layouts[3]
+            self.layouts[node.result], self.nodes[node] = layouts[3], layouts[:3]
         return True
 
     def by_text(self, attention: Node, x: Value) -> Value:
@@ -150,9 +150,9 @@ class Stream:
 
     def find_ends(self, zeroable: Collection[Value]) -> None:
         """Proves that a run can tell which tokens are read. `zeroable` results need no proof."""
-        outside = self.late.difference(self.nodes)
+        outside = self.late.difference(self.nodes, self.attentions)
         biases = {node: bias_nodes(node, outside) for node in self.attentions}
-        excused = set(self.nodes).union(*biases.values())
+        excused = set(self.nodes).union(self.attentions, *biases.values())
         for x in dict.fromkeys(self.block.results):
             if x in self.layouts and not self._leave(x) and x not in zeroable:
                 raise Unprovable("an output has padded positions, which --skip-padding makes zeros")
@@ -219,7 +219,8 @@ class Stream:
 
     def _leave(self, x: Value) -> bool:
         """Takes the nodes from a gate to `x` out of the stream, if a gate is on every path."""
-        gates, gated, leaving, pending = [], [], {}, [x]
+        leaving: dict[Node, None] = {}
+        gates, gated, pending = [], [], [x]
         while pending:
             node = pending.pop().producer
             assert node is not None
