@@ -66,13 +66,6 @@ def choose_encoding(
     return known[key]
 
 
-def form_of(encoding: Encoding | None, asked: Form) -> Form:
-    """The form that a kernel has with this encoding. An exact one is as good as float16."""
-    if isinstance(encoding, Levels) or (encoding and asked is Form.FLOAT16_WEIGHTS):
-        return asked
-    return Form.FLOAT32
-
-
 def _choose(weights: Formula, arrays: Arrays, form: Form) -> Encoding | None:
     count = math.prod(static(weights.shape))
     stored_bits = min(32, 8 * sum(array.nbytes for array in arrays.values()) // count)

@@ -15,6 +15,7 @@ from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, const
 from onnxkiln_passes.ir.graph import Block, Function, Node, Type, Value
 from onnxkiln_passes.ir.kinds import POINTWISE, is_anchor, is_depthwise
 from onnxkiln_passes.ir.op import FormulaOp, compose
+from onnxkiln_passes.ir.quantization import Fields
 from onnxkiln_passes.ir.regions import extract
 from onnxkiln_passes.ir.sizes import Shape, Symbol
 from onnxkiln_passes.ir.term import substitution, walk
@@ -57,8 +58,8 @@ class Kernel:
         form = "" if self.form is Form.FLOAT32 else f" {self.form}"
         # Without what depends on how the values of its constants can be stored.
         self.outline = f"{facts}{designed}{form}\n{print_function(Function(self.body))}"
-        # Its tables that are also a product's weights.
-        self.tied = [self.body.params[position] for position in node.attrs.get("tied", ())]
+        # Its tables that are also a product's weights, each with what `tie_tables` says of it.
+        self.tied = {self.body.params[at]: how for at, *how in node.attrs.get("tied", ())}
         # For each `Lookup.site`, the model's nodes. Like kernels differ in these.
         self.sites = [node.origins for node in region.nodes if node.op in _INDEXING]
         _number_sites(self.body)
@@ -66,8 +67,8 @@ class Kernel:
     @cached_property
     def text(self) -> str:
         """Equal only for kernels that have the same plans."""
-        storage = [(encoding, x in self.tied) for x, encoding in self.encodings.items()]
-        return f"{self.outline}{storage}"
+        ties = [self.tied.get(x) for x in self.body.params] if self.tied else ""
+        return f"{self.outline}{list(self.encodings.values())}{ties}"
 
     @cached_property
     def tables(self) -> list[Value]:
@@ -75,20 +76,31 @@ class Kernel:
 
     @cached_property
     def encodings(self) -> dict[Value, Encoding | None]:
-        """For the float weights of its products, and for its tables, whose rows are columns."""
-        products = (n for n in self.anchors if n.op in WEIGHTED and not is_depthwise(n))
-        weights = [w for n in products if (w := n.operands[1]).dtype is F32]
-        return {x: self._encoding(x) for x in (*weights, *self.tables)}
+        """For the float weights of its products, and for what is stored with rows as columns.
 
-    def _encoding(self, constant: Value) -> Encoding | None:
+        That is its tables, and the scales and zero points of weights that multiply bytes.
+        """
+        products = [n for n in self.anchors if n.op in WEIGHTED and not is_depthwise(n)]
+        weights = [w for n in products if (w := n.operands[1]).dtype is F32]
+        blocked = [Fields.under(n.operands[1]) for n in products if "left_block" in n.attrs]
+        by_block = [x for each in blocked if each for x in (each.scales, each.centers) if x.rank]
+        return (
+            {x: self._encoding(x, self.form) for x in weights}
+            | {x: self._encoding(x, self.form, transposed=True) for x in self.tables}
+            | {x: self._encoding(x, Form.FLOAT32, transposed=True) for x in by_block}
+        )
+
+    def _encoding(
+        self, constant: Value, form: Form, *, transposed: bool = False
+    ) -> Encoding | None:
         if not self.is_constant(constant) or not constant.count:
             return None
         formula, arrays = self._readable(stored := before_widening(constant))
-        if constant in self.tables:
+        if transposed:
             formula = primitives.transpose.define(formula, perm=(1, 0))
         pairs = zip(self.body.params, self.arguments)
         leaves = [x for param, x in pairs if param in self.constants and _reads(stored, param)]
-        return choose_encoding(formula, arrays, leaves, self.form) if leaves else None
+        return choose_encoding(formula, arrays, leaves, form) if leaves else None
 
     def reading(self, known: Mapping[Value, Formula]) -> Kernel:
         """The same kernel, with other formulas for some parameters."""

@@ -76,6 +76,16 @@ class Packed:
             block.use(block.params or [self.source])
         return block, leaves, print_function(Function(block))
 
+    def key(self, sources: Sequence[Value]) -> Hashable:
+        """Equal for those that are stored once, while the model's values for the leaves live."""
+        block, _, text = self.recipe
+        content: tuple[Hashable, ...] = (text, *sources)
+        if not block.nodes and sources and (data := sources[0].data) is not None:
+            # A table and the view of it that a product reads are then one.
+            view = (data.T if self.transposed else data).squeeze()
+            content = (view.ctypes.data, view.shape, view.strides, view.dtype)
+        return self.arrange, self.options, *content
+
 
 def _ancestors(value: Value) -> dict[Node, None]:
     node = value.producer

@@ -41,14 +41,9 @@ class Weights:
     def packed(self, plan: KernelPlan, buffer: Buffer, arguments: Mapping[Value, Value]) -> int:
         """`arguments` gives the model's value for each parameter of the plan's kernel."""
         packed = plan.packed[buffer]
-        block, leaves, text = packed.recipe
+        block, leaves, _ = packed.recipe
         sources = [arguments[leaf] for leaf in leaves]
-        content: tuple[Hashable, ...] = (text, *sources)
-        if not block.nodes and sources and (data := sources[0].data) is not None:
-            # A table and the transposed view of it that a product reads are then one.
-            view = data.T if packed.transposed else data
-            content = (view.ctypes.data, view.shape, view.strides, view.dtype)
-        key = (packed.arrange, packed.options, *content)
+        key = packed.key(sources)
 
         def make() -> Array:
             names = buffers(sources)

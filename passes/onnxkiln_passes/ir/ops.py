@@ -368,17 +368,17 @@ def product_types(a: Value, b: Value) -> dict[str, DType]:
     return {"factors": half} if half else {"sums": I32} if a.dtype is I16 else {}
 
 
-def matmul(a: Value, b: Value) -> Value:
+def matmul(a: Value, b: Value, **attrs: int) -> Value:
     """As NumPy's, vectors included."""
     require(a.rank and b.rank, "matmul does not take scalars")
     if b.rank == 1:
-        return squeeze(matmul(a, unsqueeze(b, [1])), [-1])
+        return squeeze(matmul(a, unsqueeze(b, [1]), **attrs), [-1])
     if a.rank == 1:
-        return squeeze(matmul(unsqueeze(a, [0]), b), [-2])
+        return squeeze(matmul(unsqueeze(a, [0]), b, **attrs), [-2])
     depth = b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1]
     a = require_shape(a, put(a.shape, a.rank - 1, depth), "the inner size")
     b = require_shape(b, put(b.shape, b.rank - 2, depth), "the inner size")
-    return widened(p.matmul, *align(a, b, skip=2), **product_types(a, b))
+    return widened(p.matmul, *align(a, b, skip=2), **product_types(a, b), **attrs)
 
 
 def conv(

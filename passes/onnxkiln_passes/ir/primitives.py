@@ -217,12 +217,18 @@ def reduce(x: Formula, *, combine: str, axes: Axes) -> Formula:
 
 @Primitive
 def matmul(
-    a: Formula, b: Formula, *, factors: DType | None = None, sums: DType | None = None
+    a: Formula,
+    b: Formula,
+    *,
+    factors: DType | None = None,
+    sums: DType | None = None,
+    left_block: int | None = None,
 ) -> Formula:
     """[..., M, K] by [..., K, N].
 
     The operands may be rounded to the type `factors` before they are multiplied. The products are
-    added in the type `sums`. Both default to the operands' own.
+    added in the type `sums`. Both default to the operands' own. With `left_block`, `a` may instead
+    be rounded to bytes, with a scale for each run of that many elements.
     """
     fits = min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2]
     require(fits, f"cannot multiply {list(a.shape)} by {list(b.shape)}")

@@ -5,10 +5,12 @@ A scale and a zero point are scalars, or broadcast against the tensor at its ful
 
 from __future__ import annotations
 
-from . import ops
+from typing import NamedTuple
+
+from . import ops, primitives
 from .dtypes import F32, I32, U8
 from .expr import Expr, Formula, const
-from .graph import Value
+from .graph import Node, Value
 from .op import Composite, Primitive
 from .sizes import Shape, Size
 
@@ -18,27 +20,55 @@ def centered(q: Value, zero: Value) -> Value:
     return q.apply("center", q, zero)
 
 
-def nibble_parts(
-    packed: Formula, centers: Formula, scales: Formula, block: int, index: Shape
+def field_parts(
+    packed: Formula, centers: Formula, scales: Formula, bits: int, block: int, index: Shape
 ) -> tuple[Expr, Expr, Expr, Expr]:
     """For one weight: the byte that holds it, its level, and its block's center and scale."""
-    row, column = index
-    byte = packed[row, column // 2]
-    level = (byte >> const(4 * (column % 2), U8)) & 15
+    (row, column), in_a_byte = index, 8 // bits
+    level = byte = packed[row, column // in_a_byte]
+    if bits < 8:
+        level = (byte >> const(bits * (column % in_a_byte), U8)) & 2**bits - 1
     return byte, level.astype(F32), centers[row, column // block], scales[row, column // block]
 
 
 @Primitive
-def dequantize_nibbles(
-    packed: Formula, centers: Formula, scales: Formula, *, block: int, columns: Size
+def dequantize_fields(
+    packed: Formula, centers: Formula, scales: Formula, *, bits: int, block: int, columns: Size
 ) -> Formula:
-    """A matrix of four-bit levels, the lower half of a byte first, in blocks along its rows."""
+    """A matrix of levels of 2, 4 or 8 bits, lowest in a byte first, in blocks along its rows."""
 
     def element(index: Shape) -> Expr:
-        _, level, center, scale = nibble_parts(packed, centers, scales, block, index)
+        _, level, center, scale = field_parts(packed, centers, scales, bits, block, index)
         return (level - center) * scale
 
     return Formula(F32, (packed.shape[0], columns), element)
+
+
+@Primitive
+def dequantize_nibbles(*operands: Formula, block: int, columns: Size) -> Formula:
+    """`dequantize_fields` of four bits."""
+    return dequantize_fields.define(*operands, bits=4, block=block, columns=columns)
+
+
+class Fields(NamedTuple):
+    """Either of those, as the transposed weights of a product."""
+
+    node: Node
+    packed: Value
+    centers: Value
+    scales: Value
+    bits: int
+    block: int
+
+    @staticmethod
+    def under(weights: Value) -> Fields | None:
+        match weights.producer:
+            case Node(primitives.transpose, [Value(producer=Node() as node)], {"perm": (1, 0)}):
+                if node.op in (dequantize_fields, dequantize_nibbles):
+                    packed, centers, scales = node.operands
+                    bits, block = node.attrs.get("bits", 4), node.attrs["block"]
+                    return Fields(node, packed, centers, scales, bits, block)
+        return None
 
 
 def float_level(steps: Value, zero: Value, limits: tuple[float, float]) -> Value:

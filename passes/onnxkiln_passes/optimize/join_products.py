@@ -11,7 +11,8 @@ from ..ir import primitives as p
 from ..ir.builder import building
 from ..ir.evaluate import static
 from ..ir.graph import Block, Function, Node, Value
-from ..patterns import made_by, only_user, remake, repeated
+from ..ir.quantization import Fields
+from ..patterns import made_by, number, only_user, remake, repeated
 from ..rewrite import Kind
 from ..simplify.dead_code import remove_dead_values
 from ..simplify.subexpressions import attrs_key
@@ -26,10 +27,15 @@ def join_matmuls(function: Function) -> bool:
     return any(changed)
 
 
-def _storage(w: Value) -> object:
+def _storage(product: Node) -> object:
     """What weights must share to be joined without taking more space. None if they cannot be."""
+    w = product.operands[1]
     if w.rank != 2 or not is_known(w):
         return None
+    if "left_block" in product.attrs and (fields := Fields.under(w)):
+        one_center = number(fields.centers) if fields.centers.rank == 0 else "by block"
+        joinable = one_center is not None and fields.scales.rank
+        return (fields.node.op, attrs_key(fields.node), one_center) if joinable else None
     if is_plain_weight(w) or w.dtype.is_integer:
         return w.dtype
     cast = made_by(w, "cast")
@@ -39,7 +45,7 @@ def _storage(w: Value) -> object:
 def _join_in(block: Block, function: Function) -> bool:
     families: dict[tuple[Value, object], list[Node]] = {}
     for node in block.nodes:
-        if node.op is p.matmul and (storage := _storage(node.operands[1])):
+        if node.op is p.matmul and (storage := _storage(node)):
             families.setdefault((node.operands[0], (storage, attrs_key(node))), []).append(node)
     firsts = {family[0]: family for family in families.values() if len(family) > 1}
     nodes, later = list[Node](), set(block.nodes)
@@ -56,13 +62,24 @@ def _join_in(block: Block, function: Function) -> bool:
     return bool(firsts)
 
 
+def _joined_weights(matmuls: Sequence[Node]) -> Value:
+    """Weights in blocks are joined before they are decoded."""
+    weights = [node.operands[1] for node in matmuls]
+    nodes = [fields.node for w in weights if (fields := Fields.under(w))]
+    if not nodes or "left_block" not in matmuls[0].attrs:
+        return p.concat(*weights, axis=1)
+    by_operand = zip(*(node.operands for node in nodes))
+    operands = (p.concat(*parts, axis=0) if parts[0].rank else parts[0] for parts in by_operand)
+    return p.transpose(remake(nodes[0], *operands), perm=(1, 0))
+
+
 class _Family:
     """`joined` holds the `parts` side by side. It is built before any node among `later`."""
 
     def __init__(self, matmuls: Sequence[Node], later: set[Node]) -> None:
         self.later, self.parts = later, [node.result for node in matmuls]
         self.widths = static([part.shape[-1] for part in self.parts])
-        weights = p.concat(*(node.operands[1] for node in matmuls), axis=1)
+        weights = _joined_weights(matmuls)
         self.joined = remake(matmuls[0], matmuls[0].operands[0], weights)
 
     def join(self) -> None:

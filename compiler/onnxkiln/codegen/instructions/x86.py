@@ -17,6 +17,7 @@ from .portable import PAIRS
 
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
+_RUN_TIMES = {**STEP_TIMES, 8: 0.575}  # Only weights of a few bits fit the longest.
 _PAIR_OF_ONES = 0x0001_0001
 
 
@@ -80,12 +81,12 @@ PMADDUBSW_RUNS = [
         emit=partial(_sum_in_16_bits, steps),
         narrow_steps=steps,
         steps=steps,
-        time=STEP_TIMES[steps],
+        time=_RUN_TIMES[steps],
         spare_registers=2,
         registers_a_sum=2,
         one_step=PMADDUBSW,
     )
-    for steps in (2, 4)
+    for steps in (2, 4, 8)
 ]
 _VNNI = frozenset({"avx512vnni"}), frozenset({"avxvnni"})
 VPDPWSSD = [

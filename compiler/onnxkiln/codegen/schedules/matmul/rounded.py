@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.dtypes import F32, I32
@@ -19,7 +20,9 @@ from ...kernel import flat
 from ...plan import THREADS, Plan, Stage
 from ...product import Product, product_of
 from ..loops import materialize
+from .byte_rows import ByteRows
 from .panels.layout import Panels, Sweep
+from .panels.levels import level_tile, of_levels
 from .panels.rounded import arrange_rounded, panel_hooks, panel_length
 from .products import TiledProduct, has_dense_rows, tiled_product
 from .rounding import Rounding
@@ -30,11 +33,11 @@ from .tile import Tile
 class RoundedProduct(TiledProduct):
     """Its depth ends in blocks and their steps. `left` is float32 until it is made addressable."""
 
-    rounding: Rounding
+    rounding: Rounding | ByteRows
 
     @property
     def gathered_shape(self) -> Shape:
-        return (*self.depth[:-1], self.rounding.steps + 1)
+        return (*self.depth[:-1], self.rounding.words)
 
     @property
     def can_gather(self) -> bool:
@@ -87,6 +90,11 @@ def product_in_form(plan: Plan, node: Node) -> TiledProduct:
     """Rounded, if the kernel asks for that and the product can be."""
     product = product_of(node, plan.kernel.operands(node))
     suits = node.result.dtype is F32 and plan.kernel.is_constant(node.operands[1])
+    if suits and (rows := ByteRows.of(plan, node)):
+        tile = level_tile(plan, rows.instruction)
+        fields: dict[str, Any] = vars(product) | {"depth": (rows.blocks, rows.steps)}
+        right = of_levels(plan, node, rows, tile)
+        return RoundedProduct(**fields, tile=tile, right=right, rounding=rows)
     if suits and (rounding := Rounding.of(plan, product.depth[-1])):
         return _rounded(plan, node, product, rounding)
     return tiled_product(plan, node)

@@ -52,7 +52,7 @@ _BLOCK_CYCLES, _VECTOR_CYCLES = 20, 4  # What it costs to round.
 _ORDINARY = 2.0**40  # A block whose size is further than this from 1 is rescaled first.
 _HEADROOM = 2.0**16  # Moved from the rows' scales to the columns', so that no total overflows.
 _TINY = 2.0**-126
-_TO_INTEGER = 1.5 * 2**23  # Adding it leaves the nearest integer in a float's low bits.
+TO_INTEGER = 1.5 * 2**23  # Adding it leaves the nearest integer in a float's low bits.
 BYTE_OFFSET = 128  # Where an instruction's left bytes are unsigned.
 
 
@@ -90,6 +90,10 @@ class Rounding:
     @property
     def length(self) -> int:
         return self.steps * self.instruction.depth
+
+    @property
+    def words(self) -> int:
+        return self.steps + 1
 
     @property
     def is_offset(self) -> bool:
@@ -197,13 +201,13 @@ class Rounding:
 
     def _size(self, values: Buffer) -> Expr:
         if self.form is Form.INT8:
-            return _largest(values)
+            return largest_magnitude(values)
         return apply("sqrt", reduce("add", values.shape, (), lambda k: values[k] * values[k]))
 
     def _rounded(self, value: Expr, gain: Expr) -> Expr:
         dtype = _FORMATS[self.form].dtype
         if dtype.is_integer:
-            shift = _TO_INTEGER + BYTE_OFFSET * self.is_offset
+            shift = TO_INTEGER + BYTE_OFFSET * self.is_offset
             return multiply_add(value, gain, shift).bitcast(I32).astype(dtype)
         return (value * gain).astype(dtype)
 
@@ -225,20 +229,20 @@ class Rounding:
         return rounded, scales[..., 0, 0, :].astype(np.float32)
 
 
-def _largest(values: Buffer | Formula) -> Expr:
+def largest_magnitude(values: Buffer | Formula) -> Expr:
     """The largest magnitude, or NaN. Integers compare faster."""
     bits = reduce("max", values.shape, (), lambda k: values[k].bitcast(I32) & I32.limits[1])
     return bits.bitcast(F32)
 
 
 def _largest_in(e: Emitter, values: Formula, column: Size) -> Expr:
-    largest = _largest(Formula(F32, values.shape[:1], lambda k: values[k[0], column]))
+    largest = largest_magnitude(Formula(F32, values.shape[:1], lambda k: values[k[0], column]))
     return e.let(apply("max", largest, _TINY))
 
 
 def _divide_by_largest(e: Emitter, values: Buffer) -> Expr:
     """Returns the divisor. Infinities become 1 and -1, so that their sums keep their signs."""
-    largest = e.let(apply("max", _largest(values), _TINY))
+    largest = e.let(apply("max", largest_magnitude(values), _TINY))
 
     def divide(k: Size) -> None:
         x = values[k]

@@ -53,6 +53,8 @@ class Operands:
     # sums are scaled by the word that follows it in each row, and the results are float32.
     scales: Callable[[Size], Expr] | None = None
     block_start: Callable[[Shape], Callable[[Size], Expr]] | None = None  # `start`, by block.
+    # Takes the tile's place: from its rows, float32 results by row and vector.
+    multiply: Callable[[Sequence[Callable[[Shape], Expr]]], list[list[Expr]]] | None = None
 
 
 @dataclass(frozen=True)
@@ -211,7 +213,8 @@ class Tile:
         store: Callable[[Rows], None],
         inline: bool,
     ) -> None:
-        results = e.local(F32 if operands.scales else self.dtype, max(heights), self.width)
+        in_floats = operands.scales or operands.multiply
+        results = e.local(F32 if in_floats else self.dtype, max(heights), self.width)
 
         def multiply(height: int) -> None:
             for i, sums in zip(range(height), self._multiply(e, number, first, height, operands)):
@@ -243,6 +246,8 @@ class Tile:
         e.free_vector_registers()
         instruction, columns = self.instruction, self.columns()
         lefts = [operands.left(first + i) for i in range(height)]
+        if operands.multiply:
+            return operands.multiply(lefts)
         # A small tile keeps several sums for each result, so that none waits for the one before.
         chains = min(
             self.unroll // instruction.steps, max(1, _IN_FLIGHT // (height * self.vectors))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from onnxkiln_passes.analysis.constants import computed, is_known
 from onnxkiln_passes.ir import control, ops, sizes
 from onnxkiln_passes.ir.dtypes import F32, I32, I64, U8
 from onnxkiln_passes.ir.errors import require
 from onnxkiln_passes.ir.graph import Value
-from onnxkiln_passes.ir.quantization import dequantize_nibbles
+from onnxkiln_passes.ir.quantization import dequantize_fields, dequantize_nibbles
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...reading.narrow_types import decode
@@ -40,8 +41,13 @@ def dequantized(
     bits: int,
     block_size: int,
     groups: Value | None = None,
+    *,
+    for_bytes: bool = False,
 ) -> Value:
-    """A matrix of float32 from rows of whole blocks. With no `block_size`, a row is one block."""
+    """A matrix of float32 from rows of whole blocks. With no `block_size`, a row is one block.
+
+    A product of bytes needs it as one node, whatever the bits.
+    """
     n, k = shape
     blocks = sizes.ceil_divide(k, block_size) if block_size else 1
 
@@ -60,10 +66,11 @@ def dequantized(
 
     if zeros is not None and zeros.dtype is U8:
         zeros = unpacked(zeros, blocks, blocks)
-    if bits == 4 and block_size and block_size % 2 == 0 and groups is None:
-        rows = ops.reshape(packed, (n, blocks * block_size // 2))
-        centers = ops.constant(8, F32) if zeros is None else per_block(zeros)
-        return dequantize_nibbles(rows, centers, per_block(scales), block=block_size, columns=k)
+    if (bits == 4 or for_bytes) and block_size and block_size * bits % 8 == 0 and groups is None:
+        rows = ops.reshape(packed, (n, blocks * block_size * bits // 8))
+        centers = ops.constant(2 ** (bits - 1), F32) if zeros is None else per_block(zeros)
+        decode = dequantize_nibbles if bits == 4 else partial(dequantize_fields, bits=bits)
+        return decode(rows, centers, per_block(scales), block=block_size, columns=k)
     centre = 2 ** (bits - 1) if zeros is None else per_weight(zeros)
     levels = unpacked(packed, blocks * block_size or k, k)
     return (levels.astype(F32) - centre) * per_weight(scales)
@@ -85,14 +92,18 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Value:
-    """`accuracy_level` is a least accuracy, which float32 always meets."""
+    """`accuracy_level` is a least accuracy, which float32 always meets. Level 4 asks for bytes."""
     require(bits in (2, 4, 8), "bits must be 2, 4 or 8")
     require(not weight_prepacked, "weights that are prepacked for CUDA are not supported")
     if packed.count == 0:
         return plus(ops.full((*a.shape[:-1], n), 0, a.dtype), bias)
     require(block_size > 0, "block_size must be positive")
-    weights = dequantized(packed, scales, zeros, (n, k), bits, block_size, groups)
-    return plus(ops.matmul(a, ops.swap_last(weights)), bias)
+    for_bytes = accuracy_level == 4 and groups is None
+    weights = dequantized(
+        packed, scales, zeros, (n, k), bits, block_size, groups, for_bytes=for_bytes
+    )
+    rounding = {"left_block": block_size} if for_bytes else {}
+    return plus(ops.matmul(a, ops.swap_last(weights), **rounding), bias)
 
 
 @converts("MatMulBnb4", domain=DOMAIN)

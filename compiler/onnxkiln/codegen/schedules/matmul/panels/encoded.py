@@ -19,7 +19,7 @@ from ....encodings import Halves
 from ....plan import Plan
 from ..tile import Tile
 from .layout import Panels, Sweep
-from .stored import BLOCK, store
+from .stored import BLOCK, store, take_form
 
 ROWS_WORTH_UNPACKING = 4  # Of whole-number weights.
 _ROWS_WORTH_SCALING_ONCE = 32  # Of 16-bit weights with factors. Plain ones are decoded for free.
@@ -27,6 +27,7 @@ _ROWS_WORTH_SCALING_ONCE = 32  # Of 16-bit weights with factors. Plain ones are 
 
 def encoded(plan: Plan, weights: Value, tile: Tile, view: Shape, depth: Shape) -> Panels:
     stored = store(plan, weights, static(view), tile.width)
+    take_form(plan, weights)
     (*taps, channels), steps = static(depth), math.prod(static(depth))
 
     def in_tiles(_: Emitter, panel: Size, rows: Sweep) -> None:

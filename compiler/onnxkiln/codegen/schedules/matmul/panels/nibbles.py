@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from onnxkiln_passes.ir import primitives, quantization, sizes
+from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.dtypes import F32, I32, Array
 from onnxkiln_passes.ir.expr import Expr, Load, const
 from onnxkiln_passes.ir.graph import Value
+from onnxkiln_passes.ir.quantization import Fields, field_parts
 from onnxkiln_passes.ir.sizes import Counter, Shape, Size
 from onnxkiln_passes.ir.term import substitute
-from onnxkiln_passes.patterns import made_by
 
 from ....emit.emitter import Emitter
 from ....emit.typical_sizes import guess
@@ -40,14 +40,13 @@ class Nibbles:
     @staticmethod
     def of(kernel: Kernel, weights: Value, index: Shape) -> Nibbles | None:
         """For a matrix that the IR states to be of four-bit blocks, along its depth."""
-        flip = made_by(weights, primitives.transpose)
-        source = flip and made_by(flip.operands[0], quantization.dequantize_nibbles)
-        if not source or not isinstance(k := sizes.as_symbol(index[0]), Counter):
+        fields, k = Fields.under(weights), sizes.as_symbol(index[0])
+        if not fields or fields.bits != 4 or not isinstance(k, Counter):
             return None
-        size = source.attrs["block"]
+        size = fields.block
         block = next((n for n in (32, 16) if size % n == k.extent % n == 0), None)
-        packed, centers, scales = kernel.operands(source)
-        parts = quantization.nibble_parts(packed, centers, scales, size, index[::-1])
+        packed, centers, scales = kernel.operands(fields.node)
+        parts = field_parts(packed, centers, scales, 4, size, index[::-1])
         byte, level, center, scale = parts
         if not block or not isinstance(byte, Load):
             return None

@@ -15,7 +15,7 @@ from onnxkiln_passes.ir.expr import Buffer, Expr, const
 from onnxkiln_passes.ir.graph import Value
 from onnxkiln_passes.ir.sizes import Size
 
-from ....encodings import Halves, Levels, form_of
+from ....encodings import Halves, Levels
 from ....forms import Form
 from ....plan import Plan
 from .layout import arrange_panels
@@ -36,17 +36,17 @@ class Stored:
     words: Callable[[Size], Words] | None = None  # By panel.
 
 
-def store(plan: Plan, constant: Value, view: View, width: int, *, is_table: bool = False) -> Stored:
+def store(
+    plan: Plan, constant: Value, view: View, width: int, *, transposed: bool = False
+) -> Stored:
     """Packs a constant in the encoding that its kernel has chosen for it."""
     encoding, source = plan.kernel.encodings[constant], before_widening(constant)
-    if (form := form_of(encoding, plan.kernel.form)) is not Form.FLOAT32:
-        plan.form = form
     batch, taps, channels, groups, columns = view
     count, steps = batch * groups * math.ceil(columns / width), taps * channels
 
     def pack(dtype: DType, length: int, arrange: Callable[..., Array], *options: object) -> Buffer:
         shape, factored = (count, length, width), getattr(encoding, "factors", None) == "folded"
-        flags = {"transposed": is_table, "factored": factored}
+        flags = {"transposed": transposed, "factored": factored}
         return plan.pack(source, dtype, shape, arrange, view, width, *options, **flags)
 
     match encoding:
@@ -65,6 +65,13 @@ def store(plan: Plan, constant: Value, view: View, width: int, *, is_table: bool
             )
     stream = pack(F32, steps, arrange_panels, 1, F32.storage.str)
     return Stored(stream, lambda *index: stream[index])
+
+
+def take_form(plan: Plan, constant: Value) -> None:
+    """If the constant's encoding is the kernel's form. An exact one is as good as float16."""
+    encoding, form = plan.kernel.encodings[constant], plan.kernel.form
+    if isinstance(encoding, Levels) or (encoding and form is Form.FLOAT16_WEIGHTS):
+        plan.form = form
 
 
 def _levels(stream: Buffer, bits: int) -> Stored:
@@ -104,7 +111,7 @@ def _by_slabs(
     batch, taps, channels, groups, columns = view
     array, across = array.reshape(view), math.ceil(columns / width)
     step = max(1, _SLAB // (batch * taps * channels * groups * width))
-    result = None
+    result: Array | None = None
     for first in range(0, across, step):
         some = slice(first * width, (first + step) * width)
         slab = array[..., some]
@@ -125,7 +132,8 @@ def arrange_halves(
     def factors_of(panels: Array, some: slice) -> Array:
         if folded is None:
             peaks = np.abs(panels).max(1, keepdims=True, initial=0, where=np.isfinite(panels))
-            return np.ldexp(np.float32(1), np.maximum(np.frexp(peaks)[1] - 15, -126))
+            powers: Array = np.ldexp(np.float32(1), np.maximum(np.frexp(peaks)[1] - 15, -126))
+            return powers
         own = np.broadcast_to(folded.reshape(groups, columns), (batch, 1, 1, groups, columns))
         padded = _as_panels(own[..., some], own[..., some].shape, width)
         return np.where(padded == 0, 1, padded)
@@ -149,7 +157,8 @@ def arrange_halves(
 
 def _narrowed(x: Array, dtype: DType) -> Array:
     """Only exact weights take bfloat16, and they keep every bit, even of a NaN."""
-    return (x.view(np.uint32) >> 16).astype(np.uint16) if dtype is BF16 else x.astype(np.float16)
+    narrow: Array = x.view(np.uint32) >> 16 if dtype is BF16 else x
+    return narrow.astype(dtype.storage)
 
 
 def arrange_levels(array: Array, view: View, width: int, dtype: DType, bits: int) -> Array:
