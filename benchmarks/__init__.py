@@ -3,6 +3,5 @@
 import os
 
 os.environ.pop("ONNXKILN_AS_ONNXRUNTIME", None)
-os.environ.pop("ONNXKILN_OPTIONS", None)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

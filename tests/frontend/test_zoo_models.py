@@ -1,15 +1,18 @@
 """Every model of both zoos, compiled once with its sizes free, against ONNX Runtime."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
+import onnxkiln
 from benchmarks.rounding import compare_layers
 from benchmarks.zoo import MAIN_FOLDER, SECOND_FOLDER, main, second
 from onnxkiln.difference import relative_error
 
-from .model_runs import compiled, reference
+from .model_runs import reference
 
 pytestmark = pytest.mark.long
 
@@ -26,6 +29,11 @@ def built(name):
     folder = (MAIN_FOLDER if name in main.MODELS else SECOND_FOLDER) / name
     assert folder.exists(), "build the zoos first, as benchmarks/README.md describes"
     return folder
+
+
+def compiled(path):
+    """Through the cache, so that all tests and workers share one compile of each model."""
+    return partial(onnxkiln.InferenceSession(path).run, None)
 
 
 def cases_in(folder):

@@ -69,7 +69,7 @@ def test_blocks_run(page, tmp_path):
 def test_links_and_blocks_point_somewhere(page):
     text = page.read_text()
     for elsewhere, language, _ in BLOCK.findall(text):
-        assert language in ("sh", "python", "text", "c", "json", "toml", "diff")
+        assert language in ("sh", "python", "text", "c", "json", "toml", "diff", "dockerfile")
         assert (ROOT / elsewhere).exists()
     prose = re.sub(r"`[^`\n]*`", "", BLOCK.sub("", text))
     for link in re.findall(r"\]\((?!\w+:|#)([^)#]+)", prose):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from stat import S_ISREG
 
 import numpy as np
 import onnxruntime
@@ -76,6 +77,9 @@ def test_an_installed_package_compiles_and_runs(source, clone, use, tmp_path):
     use("onnxkiln", "profile", "digits.kiln", "--seconds", "0", "--html", "profile.html")
     use("onnxkiln", "export", "digits.kiln", "-o", "c")
     assert json.loads(use("onnxkiln", "verify", DIGITS, "--json"))["reference"] == "onnx.reference"
+    for command in (["tune", DIGITS, "--records", "r.jsonl"], ["tracker", "--port", "0"]):
+        with pytest.raises(AssertionError, match=r"pip install 'onnxkiln\[tune\]'"):
+            use("onnxkiln", *command)
 
     onnxkiln.compile(DIGITS, tmp_path / "here.kiln")
     assert (tmp_path / "here.kiln").read_bytes() == (tmp_path / "digits.kiln").read_bytes()
@@ -95,6 +99,36 @@ numpy.save("out.npy", session.run(None, dict(numpy.load({str(IMAGES)!r})))[0])
     assert_right(np.load(tmp_path / "out.npy"))
 
 
+def without_nccl(folder):
+    """XGBoost asks for it, and uses it only across several GPUs."""
+    (folder / "excluded.txt").write_text("nvidia-nccl-cu12\nnvidia-nccl-cu13\n")
+    return "--excludes", folder / "excluded.txt"
+
+
+def test_installing_and_removing_leaves_other_packages_as_they_were(clone, use, tmp_path):
+    environment = ("--python", tmp_path / "env")
+    add = (UV, "pip", "install", *environment, *without_nccl(tmp_path))
+
+    def packages():
+        listed = json.loads(call(UV, "pip", "list", "--format=json", *environment))
+        return {package["name"] for package in listed}
+
+    def files():
+        found = (path for path in (tmp_path / "env").rglob("*") if "__pycache__" not in path.parts)
+        return {
+            path: (s.st_ino, s.st_size) for path in found if S_ISREG((s := path.stat()).st_mode)
+        }
+
+    call(*add, "xgboost", "onnxruntime")
+    own, before = packages(), files()
+    for requirement in (clone, f"{clone}[tune]", clone / "runtime"):
+        call(*add, requirement)
+        assert before.items() <= files().items()
+        call(UV, "pip", "uninstall", *environment, *packages() - own)
+        assert files() == before
+    use("python", "-c", "import onnxruntime, xgboost")
+
+
 # Between them, these reach every dependency, and each use of multiprocessing.
 SAMPLE = (
     "tests/tools/test_commands.py",
@@ -109,12 +143,12 @@ SAMPLE = (
 def run_sample(python, resolution, clone, folder):
     call(UV, "venv", "--python", python, folder / "env")
     python = folder / "env" / "bin" / "python"
-    add = (UV, "pip", "install", "--python", python, "--compile-bytecode")
-    call(*add, "--resolution", resolution, "-r", clone / "pyproject.toml")
+    add = (UV, "pip", "install", "--python", python, *without_nccl(folder))
+    call(*add, "--resolution", resolution, "-r", clone / "pyproject.toml", "--extra", "tune")
     (folder / "chosen.txt").write_text(call(UV, "pip", "freeze", "--python", python))
     tools = ("pytest", "pytest-xdist", "onnxruntime", "--editable", clone)
     call(*add, "--constraint", folder / "chosen.txt", *tools)
-    own = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    own = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     for command in ([], ["compile"], ["tune"]):
         assert "Usage" in call(python, "-m", "onnxkiln", *command, "--help", env=own)
     call(python, "-m", "pytest", "-q", "-n0", "-m", "", *SAMPLE, cwd=clone, env=own)
