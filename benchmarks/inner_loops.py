@@ -1,7 +1,7 @@
 """Rate each multiply instruction's inner loop with llvm-mca, for CPUs that are not at hand.
 
 The limit is the time that the ports need for the loop's multiplies and sums alone.
-It needs llvm-objdump and llvm-mca, of LLVM 18 or later, on PATH.
+It needs llvm-objdump and llvm-mca on PATH, of an LLVM that knows these CPUs.
 """
 
 import argparse

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from command_line import DIGITS, IMAGES, ROOT
 
-from benchmarks import budgets, chart, commands
+from benchmarks import budgets, chart, commands, inner_loops
 from benchmarks.operators.cases import CASES, SIZES
 from benchmarks.zoo import main, second
 from benchmarks.zoo.cases import ensure
@@ -98,3 +98,11 @@ def test_a_missed_budget_fails(monkeypatch, capsys, seconds, status, verdict):
     rows = [line.split("|")[2:-1] for line in capsys.readouterr().out.splitlines()[3:]]
     assert [row[-1].strip() for row in rows] == [verdict] * 2
     assert all(float(cell) > 0 for row in rows for cell in row[1:3])
+
+
+@pytest.mark.long
+def test_an_inner_loop_is_rated(capsys):
+    inner_loops.main(["skylake int16"])
+    *_, instruction, multiplies, _, share, _ = capsys.readouterr().out.replace(" ", "").split("|")
+    assert (instruction, multiplies) == ("vpmaddwd", "12")
+    assert 80 <= int(share.rstrip("%")) <= 100
