@@ -38,20 +38,21 @@ def test_the_variable_lies_between_session_options_and_compile_options(bake, den
     assert bake(dense_path, "--dim batch=2 --dim 'of another=3'").get_inputs()[0].shape == [2, 4]
 
 
-def test_an_entry_serves_only_the_precision_and_samples_that_made_it(
+@pytest.mark.long
+def test_an_entry_serves_only_the_precision_padding_and_samples_that_made_it(
     bake, dense_path, compiles, tmp_path
 ):
     np.savez(sample := tmp_path / "sample.npz", x=X)
     budget = f"--max-error 0.01 --inputs {sample}"
-    for flags in 2 * ("", "--precision int16", budget):
+    for flags in 2 * ("", "--precision int16", "--skip-padding", budget):
         bake(dense_path, flags)
-    asked = [(options.get("precision"), options.get("max_error")) for options in compiles]
-    assert asked == [(None, None), ("int16", None), (None, 0.01)]
+    asked = [{*options} & {"precision", "skip_padding", "max_error"} for options in compiles]
+    assert asked == [set(), {"precision"}, {"skip_padding"}, {"max_error"}]
     np.savez(sample, x=2 * X)
     bake(dense_path, budget)
     for x in (X, X.copy(), -X):
         bake(dense_path, compile_options={"max_error": 0.01, "inputs": {"x": x}})
-    assert len(compiles) == 6
+    assert len(compiles) == 7
 
 
 @pytest.mark.parametrize("flags", ["--no-such-flag", "--dim batch", "-O many", "'", "--help", "x"])
