@@ -41,9 +41,11 @@ def draw(report: dict[str, Any]) -> str:
         return LEFT + (RIGHT - LEFT) * ratio / most
 
     bottom = TOP + ROW * len(rows)
-    setup = f"{report['cpu']}, {report['threads']} threads, default options; longer is faster"
+    options = (
+        f"--max-error {budget:g}" if (budget := report.get("max_error")) else "default options"
+    )
+    setup = f"{report['cpu']}, {report['threads']} threads, {options}; longer is faster"
     parts = [
-        f'<rect width="{WIDTH}" height="{bottom + 28}" rx="6" fill="white"/>',
         text(16, 26, "How many times as fast onnxkiln runs", 'font-size="16" font-weight="bold"'),
         text(16, 45, setup, 'fill="#5b6475"'),
     ]
@@ -66,10 +68,15 @@ def draw(report: dict[str, Any]) -> str:
         label = name if ratios else f"{name} (failed)"
         parts.append(text(LEFT - 8, TOP + ROW * index + 15, label, 'text-anchor="end"'))
     parts.append(f'<path d="M{at(1):.0f} {TOP - 4}V{bottom}" stroke="#1d2330"/>')
-    frame = f'width="{WIDTH}" height="{bottom + 28}" viewBox="0 0 {WIDTH} {bottom + 28}"'
+    return document(parts, bottom + 28)
+
+
+def document(parts: list[str], height: int) -> str:
+    frame = f'width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}"'
+    paper = f'<rect width="{WIDTH}" height="{height}" rx="6" fill="white"/>'
     font = 'font-family="sans-serif" font-size="12" fill="#1d2330"'
     return "\n".join(
-        [f'<svg xmlns="http://www.w3.org/2000/svg" {frame} {font}>', *parts, "</svg>\n"]
+        [f'<svg xmlns="http://www.w3.org/2000/svg" {frame} {font}>', paper, *parts, "</svg>\n"]
     )
 
 

@@ -19,14 +19,17 @@ from onnxkiln_runtime.system import cpu
 MODELS = ("resnet18", "mobilenetv2", "minilm", "densenet", "llama", "wav2vec2")
 
 
-def compare(folder: Path, records: Path, seconds: float) -> Iterator[tuple[str, float, float]]:
+def compare(
+    folder: Path, records: Path, seconds: float, budget: float | None
+) -> Iterator[tuple[str, float, float]]:
     """Each case's median time, untuned and tuned."""
     cases = {file.stem: dict(np.load(file)) for file in sorted(folder.glob("*.npz"))}
-    threads = cpu.usable_cores()
+    threads, samples = cpu.usable_cores(), list(cases.values()) if budget else []
     with tempfile.TemporaryDirectory() as scratch:
         with Engine(OURS, threads) as untuned, Engine(OURS, threads) as tuned:
             for name, engine, given in (("untuned", untuned, None), ("tuned", tuned, records)):
-                made = onnxkiln.compile(folder / "model.onnx", Path(scratch, name), records=given)
+                options = {"records": given, "max_error": budget, "inputs": samples}
+                made = onnxkiln.compile(folder / "model.onnx", Path(scratch, name), **options)
                 engine.name = name
                 engine.open(made.path, next(iter(cases.values())))
             for case, feeds in cases.items():
@@ -42,6 +45,7 @@ def main() -> None:
     add("models", nargs="*", type=model_folder, metavar="MODEL", help=f"default: {MODELS}")
     add("--seconds", type=float, default=300, help="to tune each model; 0 only compares")
     add("--trials", type=int, help="the most for each model")
+    add("--max-error", type=float, metavar="E", help="tune and compile to this budget")
     add("--compare-seconds", type=float, default=5, help="for each case")
     add("--records", type=Path, metavar="DIR", help="keep the records here, and resume from them")
     args = parser.parse_args()
@@ -53,11 +57,13 @@ def main() -> None:
             records, effort = Path(args.records or scratch, f"{folder.name}.jsonl"), []
             if args.seconds:
                 start, budget = time.monotonic(), {"seconds": args.seconds, "trials": args.trials}
+                budget["max_error"] = args.max_error
                 inputs = sorted(folder.glob("*.npz"))
                 result = onnxkiln.tune(folder / "model.onnx", records, inputs=inputs, **budget)
                 effort = [str(result.trials), figure(time.monotonic() - start)]
             ratios = []
-            for case, before, after in compare(folder, records, args.compare_seconds):
+            times = compare(folder, records, args.compare_seconds, args.max_error)
+            for case, before, after in times:
                 ratios.append(before / after)
                 cells = figure(before, 1e3), figure(after, 1e3), f"{ratios[-1]:.3f}"
                 print(table.row([f"{folder.name} {case}", *cells, *effort]), flush=True)

@@ -27,6 +27,12 @@ def reference(path: Path) -> Any:
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
+def varied(feeds: Feeds) -> Feeds:
+    """Other inputs of the same kind: the first is mirrored."""
+    key, value = next(iter(feeds.items()))
+    return {**feeds, key: np.flip(value, -1).copy() if value.shape[-1] > 1 else value + 1}
+
+
 def check(path: Path, cases: Cases) -> None:
     """Require finite outputs that change when the model's first input does."""
     runner = reference(path)
@@ -39,11 +45,9 @@ def check(path: Path, cases: Cases) -> None:
         outputs = run(feeds)
         if not all(np.isfinite(out).all() for out in outputs):
             raise ValueError(f"{name}: an output is not finite")
-        key, value = next(iter(feeds.items()))
-        other = np.flip(value, -1).copy() if value.shape[-1] > 1 else value + 1
-        before, after = outputs[0], run({**feeds, key: other})[0]
+        before, after = outputs[0], run(varied(feeds))[0]
         if before.shape == after.shape and np.abs(before - after).max() <= 1e-3 * before.std():
-            raise ValueError(f"{name}: the output does not depend on {key}")
+            raise ValueError(f"{name}: the output does not depend on {next(iter(feeds))}")
 
 
 def ensure(name: str, builder: Builder, root: Path) -> Path:

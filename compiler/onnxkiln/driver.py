@@ -31,7 +31,7 @@ from .frontend import Imported, import_model
 from .frontend.reading.files import Model
 from .options import CompileOptions
 from .precision.chooser import Chooser, Report, check_options
-from .records.matching import Matches, match
+from .records.matching import Matches, match, recorded_times
 
 Observer = Callable[[str, Function], None]
 
@@ -94,7 +94,7 @@ def _build_in_forms(
         build = partial(generator.build, progress=progress)
         options, backend = generator.options, generator.backend
         chooser = Chooser(imported, options, backend, build, Path(folder), progress)
-        report = chooser.set_forms()
+        imported, report, _ = chooser.choose(recorded_times(options, backend))
         if not chooser.awaits_measuring(report):
             return *build(imported, path, report=report), report
         built = build(imported, draft := Path(folder, "draft.kiln"))

@@ -81,6 +81,35 @@ def test_a_comparison_reports_ratios_and_failures_and_can_be_drawn(tmp_path):
 
 
 @pytest.mark.long
+def test_a_comparison_at_a_budget_compiles_once_and_reports_errors(tmp_path):
+    folder = ensure("digits", digits, tmp_path).parent
+    command = ("benchmarks.compare", folder, "--max-error", "1e-3", "--latency", "--reuse")
+    assert "| digits" in benchmark(*command, "--compile-only").stdout
+    (model,) = json.loads(benchmark(*command, "--seconds", "0", "--json").stdout)["models"]
+    found = model["calibration"]
+    assert not model["compile_seconds"] and found["error"] <= 1e-3
+    assert max(found["on_other_cases"], found["on_fresh_inputs"]) < 2e-3
+    assert model["engines"]["onnxkiln"]["error"]["b7"] == pytest.approx(found["error"], abs=1e-5)
+
+
+@pytest.mark.long
+def test_speed_is_drawn_against_error(tmp_path):
+    folder, picture = ensure("digits<&>", digits, tmp_path).parent, tmp_path / "chart.svg"
+    done = benchmark("benchmarks.precision.curve", folder, "--seconds", "0", "--chart", picture)
+    assert "At the int8 model's error" in done.stdout, done.stderr
+    root = ElementTree.parse(picture).getroot()
+    dots, legend = root.findall("{*}circle"), 3
+    assert "digits<&>" in root.itertext() and len(dots) == legend + 6
+
+
+@pytest.mark.long
+def test_a_budget_keeps_the_labels_of_the_digits():
+    done = benchmark("benchmarks.precision.labels", "digits", "--budgets", "1e-3")
+    inputs, changed, error, *_ = map(float, done.stdout.splitlines()[-1].split("|")[2:-1])
+    assert (inputs, changed) == (352, 0) and error < 2e-3
+
+
+@pytest.mark.long
 def test_every_command_is_timed_on_both_models():
     done = benchmark("benchmarks.commands", "--layers", "1")
     assert done.returncode == 0, done.stderr

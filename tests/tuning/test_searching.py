@@ -169,7 +169,9 @@ def test_only_what_makes_the_whole_model_faster_is_kept(tmp_path, inside, elsewh
         tuned.clear()
         tuned.update(choice.problem for choice in choices if choice.knobs)
         (tmp_path / "m").touch()
-        return Built(tmp_path / "m", [[int(node[-1])] for node in nodes], 0)
+        return Built(
+            tmp_path / "m", [[int(node[-1])] for node in nodes], 0, ["float32"] * len(nodes)
+        )
 
     def compare(path):
         before = np.ones((3, 2))

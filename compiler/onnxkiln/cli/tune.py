@@ -70,10 +70,10 @@ def tune(
             progress=progress,
             **keywords,
         )
-    output.summary(result, _report(result, inputs or ["seeded inputs"]))
+    output.summary(result, _report(result, inputs or ["seeded inputs"], flags))
 
 
-def _report(result: "Result", inputs: list[str]) -> list[str]:
+def _report(result: "Result", inputs: list[str], flags: CompileFlags) -> list[str]:
     def times(before: float, after: float) -> tuple[str, ...]:
         return duration(before), duration(after), f"{before / after:.2f}x"
 
@@ -90,7 +90,9 @@ def _report(result: "Result", inputs: list[str]) -> list[str]:
     for number, (source, run) in enumerate(zip(inputs, result.runs), 1):
         rows.append((f"Whole model, {Path(source).name}", str(number), "", *times(*run), ""))
     hardware = result.hardware
-    needed = "".join(f" --{k.replace('_', '-')} {v}" for k, v in result.compile_options.items())
+    options = {**result.compile_options, "precision": flags.precision, "max_error": flags.max_error}
+    needed = "".join(f" --{k.replace('_', '-')} {v}" for k, v in options.items() if v)
+    needed += "".join(f" --inputs {source}" for source in inputs if flags.max_error)
     return [
         *table(rows, "<>>>>><"),
         f"{counted(result.trials, 'trial')} in {duration(result.seconds)} on {hardware.name}, "

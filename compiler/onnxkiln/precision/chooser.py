@@ -1,4 +1,4 @@
-"""Sets the forms of a program's kernels, as a compile's options ask, and reports on them."""
+"""Chooses the forms of a program's kernels, as a compile's options ask, and reports on them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,13 +18,15 @@ from onnxkiln.feeds.files import read_samples
 from onnxkiln.feeds.fitting import fit_feeds
 from onnxkiln.frontend import Imported
 from onnxkiln.options import CompileOptions
+from onnxkiln.records.matching import Times
 from onnxkiln_passes.ir.dtypes import Array
+from onnxkiln_passes.ir.graph import Node
 from onnxkiln_runtime.errors import InvalidArgument, OnnxKilnError, RuntimeException, Unsupported
 
 from .costs import CostModel, flops
 from .effects import Choice
-from .groups import find_groups, move_outliers
-from .probes import Calls, selecting, selector_feeds
+from .groups import find_groups, move_outliers, plausible_forms
+from .probes import Calls, Copy, selecting, selector_feeds
 from .samples import Feeds, Reference, Runner, why_not_runnable
 from .search import search
 from .sites import Planner, Site, set_form
@@ -52,6 +54,12 @@ class Report:
     error: float | None = None  # The largest of any output on any sample. None if not measured.
     labels_equal: bool = True  # Whether integers, texts and shapes stayed as they were.
     unmeasured: str | None = None  # Why seeded inputs could not be run.
+
+
+class Chosen(NamedTuple):
+    imported: Imported  # A copy of the program, with its forms set.
+    report: Report
+    sites: Mapping[Node, Site]  # By their nodes in that copy.
 
 
 def check_options(options: CompileOptions, backend: Backend) -> None:
@@ -82,20 +90,25 @@ class Chooser:
         self._samples: Sequence[Feeds] = read_samples(options.samples, imported.inputs)
         self._reference: Reference | None = None
         self._unmeasured: str | None = None
-
-    def set_forms(self) -> Report:
-        options, error = self._options, None
         if options.samples or options.seeded_inputs:
             self._run_float32()
+
+    def forms_of(self, site: Site) -> list[Form]:
+        """Those that a budget might give it."""
+        budget = self._options.max_error
+        return [f for f in plausible_forms(budget) if self._planner.plan(site, f)] if budget else []
+
+    def choose(self, times: Times) -> Chosen:
+        options, error, copy = self._options, None, Copy(self._imported)
         if options.max_error is None:
             forms = everywhere(Form(str(options.precision)), self._sites, self._planner)
         else:
-            forms, error = self._search(float(options.max_error))
+            forms, error = self._search(float(options.max_error), times)
         work: Counter[str] = Counter()
         for site, form in forms.items():
             work[form.value] += flops(site, self._calls if self._reference else None)
-            set_form(site.node, form, site.scales)
-        return Report(
+            set_form(copy.nodes[site.node], form, site.scales)
+        report = Report(
             options.precision,
             options.max_error and float(options.max_error),
             dict(Counter(form.value for form in forms.values()).most_common()),
@@ -105,6 +118,8 @@ class Chooser:
             error,
             unmeasured=self._unmeasured,
         )
+        sites = {copy.nodes[site.node]: site for site in forms}
+        return Chosen(replace(self._imported, function=copy.function), report, sites)
 
     def awaits_measuring(self, report: Report) -> bool:
         """Whether only a run of the finished artifact can tell its error."""
@@ -163,11 +178,11 @@ class Chooser:
             return np.full(len(self._reference.counts), math.inf)
         return self._reference.errors(outputs)
 
-    def _search(self, budget: float) -> tuple[dict[Site, Form], float]:
+    def _search(self, budget: float, times: Times) -> tuple[dict[Site, Form], float]:
         assert self._reference
         sites, calls, counts = self._sites, self._calls, self._reference.counts
         forms = dict.fromkeys(sites, Form.FLOAT32)
-        costs = CostModel(sites, calls, len(self._samples))
+        costs = CostModel(sites, self._planner, calls, len(self._samples), times)
         groups = find_groups(sites, self._planner, calls, costs, budget)
         if not groups or not len(counts):
             return forms, 0.0

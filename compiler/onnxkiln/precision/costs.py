@@ -6,18 +6,22 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from onnxkiln.codegen.emit.typical_sizes import guess
+from onnxkiln.codegen.forms import Form
 from onnxkiln.codegen.plan import THREADS, KernelPlan
 from onnxkiln.codegen.weights import Weights
+from onnxkiln.records.matching import Times
+from onnxkiln.records.problem import float32_problem
 from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_passes.ir.term import substitute
 
 from .probes import Calls
-from .sites import Site, multiplies
+from .sites import Planner, Site, multiplies
 
 # What one core reads in a cycle, by the most bytes that are read between two uses of one.
 _READ_RATES = ((1 << 20, 32), (16 << 20, 16), (math.inf, 6))
 _CALL_CYCLES = 500
-_SIZE_WEIGHT = 0.2  # Halving the weights' bytes is worth as much as a tenth of the time.
+_SIZE_WEIGHT = 0.1  # Halving the weights' bytes is worth as much as a twentieth of the time.
+_USUAL_WEIGHT = 0.15  # The artifact also serves other sizes than the samples'.
 _USUAL_THREADS = 2  # Not this machine's, on which the choice must not depend.
 
 
@@ -50,34 +54,64 @@ def _total_bytes(plans: Iterable[tuple[Site, KernelPlan]]) -> int:
 
 
 class CostModel:
-    def __init__(self, sites: Sequence[Site], calls: Calls, samples: int) -> None:
-        self._calls = calls
+    def __init__(
+        self, sites: Sequence[Site], planner: Planner, calls: Calls, samples: int, times: Times
+    ) -> None:
+        """Where tuning has measured `times`, they overrule the estimates."""
+        self._planner, self._calls, self._times = planner, calls, times
+        self._demands: dict[tuple[Site, Form], tuple[Size, float]] = {}
         counts = {site: calls.of(site).total() for site in sites if multiplies(site.node)}
         # A loop's weights can stay in a cache that the whole model's do not fit.
         self._looped = {site for site, count in counts.items() if count > samples}
         self._looped_rate = _read_rate(site for site in counts if site in self._looped)
         self._rate = _read_rate(site for site, count in counts.items() if count)
-        self.cycles = sum(self._cycles(site, site.plan) for site in sites)  # Of all the samples.
+        self.cycles = sum(self._on_samples(site, site.plan) for site in sites)
+        self._usual_cycles = sum(self._at_usual_sizes(site, site.plan) for site in sites)
         self._bytes = _total_bytes((site, site.plan) for site in sites)
 
     def cost(self, plans: Mapping[Site, KernelPlan]) -> float:
-        """As a share of the float32 model's time, with a little for the file's size."""
-        cycles = sum(self._cycles(site, plan) for site, plan in plans.items())
+        """A share of the float32 model's time. Other sizes and the file's bytes break ties."""
+        cycles = sum(self._on_samples(*pair) for pair in plans.items()) / max(self.cycles, 1)
+        usual = sum(self._at_usual_sizes(*pair) for pair in plans.items())
         size = _total_bytes(plans.items()) / max(self._bytes, 1)
-        return cycles / max(self.cycles, 1) + _SIZE_WEIGHT * size
+        return cycles + _USUAL_WEIGHT * usual / max(self._usual_cycles, 1) + _SIZE_WEIGHT * size
 
-    def _cycles(self, site: Site, plan: KernelPlan) -> float:
-        if not multiplies(site.node):  # A run reads only a few rows of a table.
-            plan, reading = site.plan, 0.0
-        else:
-            rate = self._looped_rate if site in self._looped else self._rate
-            reading = _total_bytes([(site, plan)]) / rate
-        computing = plan.work().cycles
-        # Prefetching hides most of the shorter time behind the longer.
+    def _on_samples(self, site: Site, plan: KernelPlan) -> float:
         return sum(
-            count * (_CALL_CYCLES + math.hypot(_at(computing, plan, values), reading))
-            for values, count in self._calls.of(site).items()
+            n * self._cycles(site, plan, values) for values, n in self._calls.of(site).items()
         )
+
+    def _at_usual_sizes(self, site: Site, plan: KernelPlan) -> float:
+        calls = self._calls.of(site)
+        is_tuned = any(self._measured(site, values) for values in calls)
+        return calls.total() * self._estimate(site, site.plan if is_tuned else plan, ())
+
+    def _cycles(self, site: Site, plan: KernelPlan, values: Sequence[int]) -> float:
+        times = self._measured(site, values)
+        if plan.form not in times:
+            return self._estimate(site, plan, values)
+        # The times are relative, so the estimate for one form gives them their scale.
+        plans = (self._planner.plan(site, form) for form in Form if form in times)
+        first = next(filter(None, plans))
+        return self._estimate(site, first, values) * times[plan.form] / times[first.form]
+
+    def _measured(self, site: Site, values: Sequence[int]) -> Mapping[str, float]:
+        if not self._times:
+            return {}
+        name, size = float32_problem(site.plan.kernel)
+        by_size, wanted = self._times.get(name, {}), _at(size, site.plan, values)
+        near = [tuned for tuned in by_size if tuned <= 2 * wanted and wanted <= 2 * tuned]
+        return by_size[min(near, key=lambda tuned: abs(tuned - wanted))] if near else {}
+
+    def _estimate(self, site: Site, plan: KernelPlan, values: Sequence[int]) -> float:
+        if not multiplies(site.node):  # A run reads only a few rows of a table.
+            return _CALL_CYCLES
+        if (key := (site, plan.form)) not in self._demands:
+            rate = self._looped_rate if site in self._looped else self._rate
+            self._demands[key] = plan.work().cycles, _total_bytes([(site, plan)]) / rate
+        computing, reading = self._demands[key]
+        # Prefetching hides most of the shorter time behind the longer.
+        return _CALL_CYCLES + math.hypot(_at(computing, plan, values), reading)
 
 
 def _read_rate(sites: Iterable[Site]) -> int:

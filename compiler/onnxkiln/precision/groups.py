@@ -44,11 +44,15 @@ class Group:
     gains: Mapping[Form, float]  # As shares of the model's cost.
 
 
+def plausible_forms(budget: float) -> list[Form]:
+    cheaper = (form for form, error in NOMINAL_ERRORS.items() if error <= _MOST_DAMPING * budget)
+    return [Form.FLOAT32, *cheaper]
+
+
 def find_groups(
     sites: Sequence[Site], planner: Planner, calls: Calls, costs: CostModel, budget: float
 ) -> list[Group]:
     """A kernel that no sample has run cannot be measured, so it can only follow its group."""
-    tried = [form for form, error in NOMINAL_ERRORS.items() if error <= _MOST_DAMPING * budget]
     members: dict[Hashable, list[Site]] = defaultdict(list)
     for site in sites:
         members[_layer(site)].append(site)
@@ -58,7 +62,7 @@ def find_groups(
             continue
         plans = {
             form: {site: nearest_plan(form, site, planner) for site in layer}
-            for form in (Form.FLOAT32, *tried)
+            for form in plausible_forms(budget)
             if any(planner.plan(site, form) for site in called)
         }
         if gains := _gains({form: costs.cost(each) for form, each in plans.items()}):

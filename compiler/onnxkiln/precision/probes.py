@@ -27,7 +27,7 @@ _FORMS = list(Form)
 _SPARE_TRIPS = 16
 
 
-class _Copy:
+class Copy:
     """It shares the program's constants and the regions of its kernels."""
 
     def __init__(self, imported: Imported) -> None:
@@ -82,7 +82,7 @@ class Calls:
         return ()
 
     def tapped(self, imported: Imported, *, energies: bool) -> Imported:
-        copy, numbers = _Copy(imported), {node: k for k, node in enumerate(self._tapped)}
+        copy, numbers = Copy(imported), {node: k for k, node in enumerate(self._tapped)}
 
         def tap(node: Node, values: Sequence[Size], *tensors: Value) -> Node:
             held = np.array(values, object if values else np.int64)
@@ -119,7 +119,7 @@ def selecting(
     imported: Imported, groups: Sequence[Mapping[Site, Mapping[Form, Form]]], calls: Calls
 ) -> Imported:
     """Each site becomes a branch on an input of its group's. It maps that form to its own."""
-    copy, ports = _Copy(imported), list(imported.inputs)
+    copy, ports = Copy(imported), list(imported.inputs)
     body = copy.function.body
     for loop in calls.loops:
         copy.start_each_turn(loop, _bound(loop, calls.most_trips(loop)))

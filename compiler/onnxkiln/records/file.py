@@ -58,13 +58,21 @@ class Choice(Record):
     """What a compile should use. It replaces earlier choices for its problem and size."""
 
 
-_KINDS: dict[str, type[Record]] = {"trial": Trial, "choice": Choice}
+@dataclass(frozen=True)
+class FormTimes(Record):
+    """For a compile to an error budget. It replaces earlier ones for its problem and size."""
+
+    times: Mapping[str, float]  # Of the float32 problem in each form, relative to each other.
+
+
+_KINDS: dict[str, type[Record]] = {"trial": Trial, "choice": Choice, "forms": FormTimes}
 
 
 @dataclass
 class Records:
     trials: list[Trial] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
+    form_times: list[FormTimes] = field(default_factory=list)
     unreadable: int = 0  # Lines that are cut, damaged or of a later version.
 
 
@@ -87,6 +95,8 @@ def read_records(path: str | os.PathLike[str]) -> Records:
             records.trials.append(record)
         elif isinstance(record, Choice):
             records.choices.append(record)
+        elif isinstance(record, FormTimes):
+            records.form_times.append(record)
     return records
 
 
@@ -101,6 +111,8 @@ def _parse(line: dict[str, Any]) -> Record:
     sound = isinstance(record.size, int) and record.size >= 0
     if isinstance(record, Trial):
         sound &= 0 <= record.speedup < 1e30 and all(abs(x) < 1e30 for x in record.features.values())
+    if isinstance(record, FormTimes):
+        sound &= all(1e-30 < x < 1e30 for x in record.times.values())
     if not sound:
         raise ValueError(line)
     return record

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, pairwise
@@ -22,11 +22,12 @@ from onnxkiln_passes.ir.sizes import Size
 from onnxkiln_runtime.errors import OnnxKilnError
 
 from . import version_1
-from .file import Choice, Hardware, Setting, device_name, read_records
+from .file import Choice, FormTimes, Hardware, Setting, device_name, read_records
 from .problem import problem_of
 
 BySize = Mapping[int, Setting]
 Settings = Mapping[str, BySize]  # By problem. The latest size comes last.
+Times = Mapping[str, Mapping[int, Mapping[str, float]]]  # By problem, size and form.
 
 _SCALING_ERROR = 0.2  # A kernel's size is only about proportional to its problem's.
 
@@ -126,13 +127,7 @@ def match(
     backend: Backend,
 ) -> tuple[Variants, Matches]:
     records = read_records(path)
-    # Naming a CPU or a GPU architecture asks for code for some other machine.
-    name = None if options.cpu or options.gpu_arch else device_name(options.target)
-
-    def is_ours(hardware: Hardware) -> bool:
-        same = (hardware.target, hardware.architecture) == (options.target, backend.architecture)
-        return same and name in (None, hardware.name)
-
+    is_ours = _hardware_test(options, backend)
     settings = latest_settings(c for c in records.choices if is_ours(c.hardware))
     foreign = {(c.problem, c.hardware, c.size) for c in records.choices if not is_ours(c.hardware)}
     applied = Application(settings, function, backend)
@@ -145,3 +140,28 @@ def match(
         unused=sum(len(by_size) for problem, by_size in settings.items() if problem not in met),
         unreadable=records.unreadable,
     )
+
+
+def _hardware_test(options: CompileOptions, backend: Backend) -> Callable[[Hardware], bool]:
+    # Naming a CPU or a GPU architecture asks for code for some other machine.
+    name = None if options.cpu or options.gpu_arch else device_name(options.target)
+
+    def is_ours(hardware: Hardware) -> bool:
+        same = (hardware.target, hardware.architecture) == (options.target, backend.architecture)
+        return same and name in (None, hardware.name)
+
+    return is_ours
+
+
+def latest_times(records: Iterable[FormTimes]) -> Times:
+    times: dict[str, dict[int, Mapping[str, float]]] = defaultdict(dict)
+    for record in records:
+        times[record.problem][record.size] = record.times
+    return times
+
+
+def recorded_times(options: CompileOptions, backend: Backend) -> Times:
+    if options.records is None:
+        return {}
+    is_ours, records = _hardware_test(options, backend), read_records(options.records)
+    return latest_times(record for record in records.form_times if is_ours(record.hardware))

@@ -23,17 +23,22 @@ class Problem(NamedTuple):
 
 
 def problem_of(kernel: Kernel) -> Problem:
+    """A cheaper form makes another problem, so its records apply to no other compile."""
+    name, size = float32_problem(kernel)
+    return Problem(f"{name} in {kernel.form}" if kernel.form.label else name, size)
+
+
+def float32_problem(kernel: Kernel) -> Problem:
     """A scatter or a sort counts as an anchor. With none at all, the results are the problem."""
     nodes = [n for n in kernel.body.nodes if is_anchor(n) or isinstance(n.op, Irregular)]
-    form = kernel.form.label and f" in {kernel.form}"
     if not nodes:
         results = kernel.body.results
         types = _listed(f"{x.dtype}{_spelt(x.shape)}" for x in results)
-        return Problem(f"elementwise -> {types}{form}", sizes.total(x.count for x in results))
+        return Problem(f"elementwise -> {types}", sizes.total(x.count for x in results))
     operands = [x for node in nodes for x in node.operands if not kernel.is_constant(x)]
     results = tuple(x for node in nodes for x in node.results)
     name = "; ".join(_describe_anchor(kernel, node) for node in nodes)
-    return Problem(name + form, sizes.total(x.count for x in (*operands, *results)))
+    return Problem(name, sizes.total(x.count for x in (*operands, *results)))
 
 
 def _describe_anchor(kernel: Kernel, node: Node) -> str:

@@ -56,7 +56,10 @@ class Baseline:
             dict(x) if isinstance(x, Mapping) else read_feeds([os.fspath(x)], imported.inputs)
             for x in given
         ]
-        builder = Builder(generator, imported, folder)
+        begun = time.monotonic()
+        with clock.stage("Choosing the forms"):
+            builder = Builder(generator, imported, folder, clock.deadline)
+        choosing, imported = time.monotonic() - begun, builder.imported
         nodes = list(kernel_nodes(imported.function.body))
         with clock.stage("Compiling the untuned model"):
             self._untuned = builder.model([], nodes, clock.deadline)
@@ -65,7 +68,7 @@ class Baseline:
                 self.profiles = self._profile(*cases)
             else:
                 _, self.profiles = fit_feeds(imported.inputs, options.dims, self._profile)
-        tasks = find_tasks(generator, nodes, self._untuned, self.profiles)
+        tasks = find_tasks(builder.forms, nodes, self._untuned, self.profiles)
         with clock.stage("Capturing the operands of the kernels"):
             begun = time.monotonic()
             numbers = {node: number for number, task in enumerate(tasks) for node in task.nodes}
@@ -73,7 +76,7 @@ class Baseline:
             captured = self._run_model(jobs.capture, tapped.path)
             add_cases(tasks, captured, self._untuned, self.profiles)
             tapped.path.unlink()
-            self.rebuild_seconds = time.monotonic() - begun
+            self.rebuild_seconds = time.monotonic() - begun + choosing
         self.tasks = merge_tasks([task for task in tasks if task.cases])
         hardware = Hardware(
             options.target, generator.backend.architecture, facts["name"], self._threads

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from onnxkiln.codegen.forms import Form
 from onnxkiln.codegen.host.steps import Variant, Variants
 from onnxkiln.codegen.kernel import Kernel
 from onnxkiln.driver import Generator
 from onnxkiln.frontend import Imported
-from onnxkiln.records.file import Choice, Setting
-from onnxkiln.records.matching import Application, latest_settings
+from onnxkiln.precision.chooser import Chooser
+from onnxkiln.records.file import Choice, FormTimes, Record, Setting
+from onnxkiln.records.matching import Application, kernel_nodes, latest_settings, latest_times
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_runtime.errors import OnnxKilnError
 from onnxkiln_runtime.system import cpu
 
+from .forms import FORM, FormKnob
 from .probes import probe, tap
-from .processes import only, run_forked
+from .processes import OutOfTime, only, run_forked
 
 _PROBE_SECONDS = 120
 
@@ -29,21 +34,42 @@ class Built(NamedTuple):
     path: Path
     steps: Sequence[Sequence[int]]  # For each node that was asked about.
     weight_bytes: int
+    forms: Sequence[str]  # For each of those nodes.
 
 
 class Builder:
-    def __init__(self, generator: Generator, imported: Imported, folder: Path) -> None:
+    def __init__(
+        self, generator: Generator, imported: Imported, folder: Path, deadline: float = math.inf
+    ) -> None:
+        """The untuned model has the forms that a compile with no records would give it."""
         self.generator, self.imported, self.folder = generator, imported, folder
         self.one_setting = generator.backend.one_setting
         self._paths = (folder / f"{number}.kiln" for number in count())
+        options, backend = generator.options, generator.backend
+        self.forms = FormKnob(backend)
 
-    def model(self, choices: Sequence[Choice], nodes: Sequence[Node], deadline: float) -> Built:
-        """As a compile with these choices would make it."""
+        def check_time(*_: object) -> None:
+            if time.monotonic() > deadline:
+                raise OutOfTime
+
+        if options.precision is not None or options.max_error is not None:
+            build = partial(generator.build, progress=check_time)
+            chooser = Chooser(imported, options, backend, build, folder, check_time)
+            chosen = chooser.choose({})
+            self.imported, self.forms = chosen.imported, FormKnob(backend, chooser, chosen)
+
+    def model(self, records: Sequence[Record], nodes: Sequence[Node], deadline: float) -> Built:
+        """As a compile with these records would make it."""
+        settings = latest_settings(record for record in records if isinstance(record, Choice))
+        times = latest_times(record for record in records if isinstance(record, FormTimes))
 
         def write(path: Path) -> Built:
-            settings, function = latest_settings(choices), self.imported.function
-            applied = Application(settings, function, self.generator.backend)
-            return self._write(self.imported, applied.variants, nodes, path)
+            tempfile.tempdir, imported = str(self.folder), self.imported
+            if times and self.forms.chooser:
+                imported = self.forms.chooser.choose(times).imported
+            twins = dict(zip(*(kernel_nodes(x.function.body) for x in (self.imported, imported))))
+            applied = Application(settings, imported.function, self.generator.backend)
+            return self._write(imported, applied.variants, [twins[node] for node in nodes], path)
 
         return self._one(write, deadline)
 
@@ -58,7 +84,7 @@ class Builder:
         self, wanted: Sequence[tuple[Node, Setting]], deadline: float
     ) -> Iterator[tuple[int, Built | OnnxKilnError]]:
         def write(node: Node, knobs: Setting, path: Path) -> Built:
-            program, measured = probe(node)
+            program, measured = probe(self.forms.node_for(node, knobs))
             variants = {Kernel(measured).text: [Variant(0, knobs)]}
             return self._write(program, variants, [measured], path)
 
@@ -76,4 +102,5 @@ class Builder:
         steps: dict[Node, list[int]] = {node: [] for node in nodes}
         for number, node in enumerate(program.nodes):
             steps.get(node, []).append(number)
-        return Built(path, list(steps.values()), program.weights.size)
+        forms = [node.attrs.get(FORM, Form.FLOAT32.value) for node in nodes]
+        return Built(path, list(steps.values()), program.weights.size, forms)

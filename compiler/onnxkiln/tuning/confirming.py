@@ -7,9 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onnxkiln.records.file import Choice, Hardware, Setting
+from onnxkiln.records.file import Choice, FormTimes, Hardware, Record, Setting
+from onnxkiln.records.problem import float32_problem, problem_of
+from onnxkiln_passes.ir.graph import Node
 
 from .building import Builder
+from .forms import FORM
 from .jobs import Reply
 from .measuring import Change
 from .processes import OutOfTime
@@ -27,15 +30,43 @@ class Outcome:
     cases: Mapping[Case, Change] = field(default_factory=dict)  # In the first run that has each.
 
 
-def choices_of(tasks: Sequence[Task], winners: Winners, hardware: Hardware) -> list[Choice]:
+def records_of(tasks: Sequence[Task], winners: Winners, hardware: Hardware) -> list[Record]:
     """Every size of each problem that was tried. The heaviest task is last, so it prevails."""
     tried = {task.problem for task in tasks if task.tried}
     return [
-        Choice(task.problem, hardware, case.call.size, winners.get((task, case), {}))
+        record
         for task in sorted(tasks, key=lambda task: task.share)
         if task.problem in tried
         for case in task.cases
+        for record in _records(task, case, winners.get((task, case)), hardware)
     ]
+
+
+def _records(task: Task, case: Case, winner: Setting | None, hardware: Hardware) -> list[Record]:
+    """A budget may not afford the fastest form, so each form's best is recorded."""
+    default, place = task.space.default, (hardware, case.call.size)
+    if FORM not in default.knobs:
+        return [Choice(task.problem, *place, winner or {})]
+    best = task.best_by_form(case) if winner else {default.knobs[FORM]: (default, 1.0)}
+    times = {form: 1 / speedup for form, (_, speedup) in best.items()} if winner else {}
+    records: list[Record] = [
+        FormTimes(float32_problem(default.plan.kernel).name, *place, {}, times)
+    ]
+    for point, _ in best.values():
+        knobs = {
+            name: x for name, x in point.knobs.items() if name != FORM and point is not default
+        }
+        records.append(Choice(problem_of(point.plan.kernel).name, *place, knobs))
+    return records
+
+
+def _as_built(task: Task, case: Case, winner: Setting, forms: Mapping[Node, str]) -> Setting:
+    """The knobs of the fastest form that some of the task's kernels were given."""
+    if FORM not in winner:
+        return winner
+    given = {forms[node] for node in task.nodes}
+    taken = (pair for form, pair in task.best_by_form(case).items() if form in given)
+    return max(taken, key=lambda pair: pair[1], default=(task.space.default, 1))[0].knobs
 
 
 class Referee:
@@ -89,7 +120,7 @@ class Referee:
 
     def _measure(self, tasks: Sequence[Task], winners: Winners, deadline: float) -> Outcome:
         nodes = [node for task in tasks for node in task.nodes]
-        built = self.builder.model(choices_of(tasks, winners, self.hardware), nodes, deadline)
+        built = self.builder.model(records_of(tasks, winners, self.hardware), nodes, deadline)
         reply, steps_of = self.compare(built.path), dict(zip(nodes, built.steps))
         built.path.unlink()
         cases = {}
@@ -102,4 +133,6 @@ class Referee:
         runs = [
             Change.between(reply[f"runs.{r}.0"], reply[f"runs.{r}.1"]) for r in range(self.runs)
         ]
-        return Outcome(winners, runs, cases)
+        forms = dict(zip(nodes, built.forms))
+        taken = {pair: _as_built(*pair, knobs, forms) for pair, knobs in winners.items()}
+        return Outcome(taken, runs, cases)

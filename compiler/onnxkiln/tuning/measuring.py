@@ -11,7 +11,7 @@ from onnxkiln.records.file import Hardware, Trial
 from onnxkiln_passes.ir.dtypes import Array
 from onnxkiln_runtime.errors import Fail, OnnxKilnError
 
-from . import jobs
+from . import forms, jobs
 from .building import Builder, Built
 from .features import Features, features
 from .jobs import Job, Reply
@@ -91,8 +91,11 @@ class Bench:
     def _trials(self, candidate: Candidate, reply: Reply) -> Iterator[Trial]:
         if (name := str(reply["name"])) != self.hardware.name:
             raise Fail(f"Give each kind of worker its own key: {self.hardware.name} is not {name}")
+        allowed = TOLERANCE + forms.tolerance(
+            candidate.point.plan, candidate.task.space.default.plan
+        )
         for number, case in enumerate(candidate.task.cases):
-            if not (error := float(reply[f"error.{number}"])) <= TOLERANCE:
+            if not (error := float(reply[f"error.{number}"])) <= allowed:
                 problem = f"Its result differs from the default's by {error:.2g}"
                 yield self.trial(candidate, case, None, None, problem)
                 continue

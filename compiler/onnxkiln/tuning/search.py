@@ -39,7 +39,8 @@ class Search:
 
     def next_batch(self, size: int) -> list[Candidate]:
         """Empty once every candidate has been measured."""
-        batch = [c for task in self.tasks for c in _unproven_leaders(task)][:size]
+        leaders = [c for task in self.tasks for c in _unproven_leaders(task)]
+        batch = [*(c for task in self.tasks for c in _untried_forms(task)), *leaders][:size]
         ranker = Ranker(self.history, self._rng)
         wins = [changes for task in self.tasks for changes in task.wins()]
         promise = {task: task.promise() for task in self.tasks}
@@ -114,6 +115,10 @@ def _in_todays_terms(trials: Sequence[Trial], tasks: Sequence[Task]) -> list[Tri
         return replace(trial, problem=problem, size=size)
 
     return list(map(translated, trials))
+
+
+def _untried_forms(task: Task) -> list[Candidate]:
+    return [Candidate(task, point) for point in task.other_forms() if point.key not in task.tried]
 
 
 def _unproven_leaders(task: Task) -> list[Candidate]:

@@ -12,7 +12,6 @@ from statistics import fmean
 import numpy as np
 
 from onnxkiln.codegen.kernel import Kernel
-from onnxkiln.driver import Generator
 from onnxkiln.records import version_1
 from onnxkiln.records.file import Setting, Trial
 from onnxkiln.records.matching import offers
@@ -21,6 +20,7 @@ from onnxkiln_passes.ir.dtypes import Array
 from onnxkiln_passes.ir.graph import Node
 
 from .building import Built
+from .forms import FORM, FormKnob
 from .jobs import Reply
 from .probes import Call, can_probe, size_in_call, tapped_call
 from .space import Point, Space, key_of
@@ -95,6 +95,22 @@ class Task:
             return None
         return point if point.key == key or point.key not in self.tried else None
 
+    def other_forms(self) -> list[Point]:
+        """With their own default knobs."""
+        own, forms = self.space.default.plan.knobs.get(FORM, (None, ()))
+        return list(filter(None, (self.space.resolve({FORM: f}) for f in forms if f != own)))
+
+    def best_by_form(self, case: Case) -> dict[str, tuple[Point, float]]:
+        """The fastest candidate in each form that has been measured, and its speedup."""
+        default = self.space.default
+        best = {default.knobs[FORM]: (default, 1.0)}
+        for key in sorted(filter(case.speedup, self.tried), key=case.speedup):
+            if point := self._point_of(key):
+                form, speedup = point.knobs[FORM], case.speedup(key)
+                if form != default.knobs[FORM] or speedup >= WORTHWHILE:
+                    best[form] = point, speedup
+        return best
+
     def wins(self) -> list[Setting]:
         """What its best candidates change."""
         leaders = (self.best([case])[0] for case in self.cases)
@@ -137,7 +153,7 @@ class Profile:
 
 
 def find_tasks(
-    generator: Generator, nodes: Sequence[Node], model: Built, profiles: Sequence[Profile]
+    forms: FormKnob, nodes: Sequence[Node], model: Built, profiles: Sequence[Profile]
 ) -> list[Task]:
     """One for each distinct kernel. `model` gives the steps of each of `nodes`."""
     alike: dict[str, list[int]] = defaultdict(list)
@@ -149,9 +165,9 @@ def find_tasks(
         node, steps = nodes[positions[0]], [s for p in positions for s in model.steps[p]]
         if max(p.share(steps) for p in profiles) < _SMALLEST_SHARE or not can_probe(node):
             continue
-        plan = generator.backend.plan(node, {})
+        plan = forms.plan(node, {})
         if plan and any(len(choices) > 1 for _, choices in plan.knobs.values()):
-            space = Space(plan, partial(generator.backend.plan, node))
+            space = Space(plan, partial(forms.plan, node))
             floor = sum(p.floors[steps].sum() for p in profiles)
             above = 1 - floor / sum(p.steps[steps].sum() for p in profiles)
             headroom = max(float(above), _LEAST_HEADROOM)

@@ -22,7 +22,7 @@ from onnxkiln_runtime.errors import InvalidArgument, Unsupported
 
 from .baseline import Baseline, Inputs
 from .clock import Clock
-from .confirming import Outcome, choices_of
+from .confirming import Outcome, records_of
 from .extra import require_extra
 from .machines import Fleet, Machines, ThisMachine
 from .measuring import Change
@@ -75,7 +75,10 @@ def tune(
     """Append faster schedules to `records`, within `seconds` and, if given, `trials`.
 
     Each of `inputs` is a dict of arrays or a file of them. `options` are those of `compile`.
+    With `max_error`, the kernels' forms are searched too.
     """
+    if options.get("max_error") is not None:
+        options["inputs"] = inputs
     clock, path, chosen = Clock(seconds, progress), Path(records), CompileOptions(**options)
     if not 0 < seconds < math.inf or (trials or 0) < 0 or (threads is not None and threads < 1):
         raise InvalidArgument("seconds and threads must be positive, and trials not negative")
@@ -97,7 +100,7 @@ def tune(
             baseline, search, clock, math.inf if trials is None else trials
         )
     if outcome:
-        append_records(path, choices_of(tasks, outcome.winners, hardware))
+        append_records(path, records_of(tasks, outcome.winners, hardware))
     prune()
     final = outcome or Outcome()
     return Result(

@@ -1,0 +1,1 @@
+"""What an error budget gains, and how well it holds."""
