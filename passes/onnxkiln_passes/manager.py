@@ -20,6 +20,7 @@ from .optimize import scales, unread_rows
 from .optimize.join_products import join_matmuls
 from .optimize.layout import layout_rules
 from .planning.sink import sink_updates
+from .planning.streams import mark_streams
 from .precision.quantized import quantized
 from .precision.tied_tables import tie_tables
 from .recognize.atan2 import atan2
@@ -114,6 +115,7 @@ PASSES = (
     Pass("chain_caches", chain_caches, LEVELS[3:]),
     Pass("sink_updates", sink_updates, LEVELS),
     Pass("share_kernels", share_kernels, LEVELS),
+    Pass("mark_streams", mark_streams, LEVELS[1:]),
     Pass("tie_tables", tie_tables, LEVELS[1:]),
 )
 

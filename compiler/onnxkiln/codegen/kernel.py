@@ -58,6 +58,7 @@ class Kernel:
         form = "" if self.form is Form.FLOAT32 else f" {self.form}"
         # Without what depends on how the values of its constants can be stored.
         self.outline = f"{facts}{designed}{form}\n{print_function(Function(self.body))}"
+        self.streams = bool(node.attrs.get("streams"))  # Its weights come from main memory.
         # Its tables that are also a product's weights, each with what `tie_tables` says of it.
         self.tied = {self.body.params[at]: how for at, *how in node.attrs.get("tied", ())}
         # For each `Lookup.site`, the model's nodes. Like kernels differ in these.
@@ -68,7 +69,7 @@ class Kernel:
     def text(self) -> str:
         """Equal only for kernels that have the same plans."""
         ties = [self.tied.get(x) for x in self.body.params] if self.tied else ""
-        return f"{self.outline}{list(self.encodings.values())}{ties}"
+        return f"{self.outline}{list(self.encodings.values())}{ties}{self.streams}"
 
     @cached_property
     def tables(self) -> list[Value]:

@@ -20,7 +20,14 @@ from ..program import Program, Progress, build
 from ..target import find_target
 
 # These make kernels that only the CPU has schedules for.
-_SKIPPED_PASSES = ("chain_depthwise", "chain_gates", "chain_caches", "tie_tables", "skip_padding")
+_SKIPPED_PASSES = (
+    "chain_depthwise",
+    "chain_gates",
+    "chain_caches",
+    "mark_streams",
+    "tie_tables",
+    "skip_padding",
+)
 
 
 class GpuBackend:

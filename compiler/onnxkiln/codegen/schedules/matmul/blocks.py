@@ -61,7 +61,7 @@ class Blocks:
             single_panels=far,
             interleaved=self.anchor.op is primitives.conv and weight_bytes * matrices <= cache,
         )
-        self.alternates = not (near or far or product.right.is_one_stream)
+        self.alternates = not (near or far or plan.kernel.streams)
         self.block = scratch("block", tile.dtype, self.split.most_rows, *product.gathered_shape)
         self.turn = scratch("turn", U8, 1)
 

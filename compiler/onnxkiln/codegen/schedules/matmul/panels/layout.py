@@ -41,7 +41,6 @@ class Panels:
     multiply: Callable[[Emitter, Size, Sweep], None]  # By panel.
     unpacks: bool = False  # Whether a sweep may need a buffer to unpack into.
     always_unpacks: bool = False
-    is_one_stream: bool = False  # They are so short that only reading them in order is fast.
 
 
 def arrange_panels(array: Array, view: tuple[int, ...], width: int, run: int, dtype: str) -> Array:

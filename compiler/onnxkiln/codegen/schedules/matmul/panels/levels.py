@@ -50,7 +50,7 @@ def of_levels(plan: Plan, node: Node, rows: ByteRows, tile: Tile) -> Panels:
     def multiply(e: Emitter, panel: Size, sweep: Sweep) -> None:
         sweep.in_tiles(partial(levels.at, panel), multiply=partial(levels.multiply, e, panel))
 
-    return Panels(levels.words, multiply, is_one_stream=True)
+    return Panels(levels.words, multiply)
 
 
 def pack_words(plan: Plan, packed: Value, width: int) -> Buffer:
