@@ -9,6 +9,7 @@ import json
 import re
 import subprocess
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from onnxkiln_runtime.format.artifact import Artifact
 
 _TURNS = 500
 _LINE = re.compile(r"^ *([0-9a-f]+):\s+(\S.*?)\s*(?:<.*|(?://|# ).*)?$", re.MULTILINE)
+_VECTOR = re.compile(r"(?:mm|\bv)\d+")
 _JUMP = re.compile(r"^(?:j\w+|b\.\w+|cbn?z|tbn?z)\s.*?0x([0-9a-f]+)$")
 
 
@@ -70,15 +72,27 @@ def innermost_loops(code: Sequence[tuple[int, str]]) -> Iterator[list[str]]:
             last_jump = place
 
 
-def among(body: Sequence[str], mnemonics: Sequence[str]) -> list[str]:
-    return [text for text in body if any(mnemonic in text for mnemonic in mnemonics)]
+def among(body: Sequence[str], mnemonics: Sequence[str]) -> dict[int, str]:
+    return {k: text for k, text in enumerate(body) if any(name in text for name in mnemonics)}
 
 
-def simulate(body: Sequence[str], cpu: str) -> dict[str, float]:
-    machine = [f"-mtriple={find_target(cpu).triple}", f"-mcpu={cpu}"]
+def tile_size(body: Sequence[str], loop: Loop) -> tuple[int, int]:
+    """The registers and instructions of its arithmetic. The whole tile's loop has the most."""
+    arithmetic = among(body, loop.arithmetic).values()
+    return len(set(_VECTOR.findall(" ".join(arithmetic)))), len(arithmetic)
+
+
+def simulate(body: Sequence[str], loop: Loop) -> tuple[float, float]:
+    """The cycles of one turn, and those for which its arithmetic holds the busiest port."""
+    machine = [f"-mtriple={find_target(loop.cpu).triple}", f"-mcpu={loop.cpu}"]
     command = ["llvm-mca", *machine, f"-iterations={_TURNS}", "-json"]
     report = json.loads(subprocess.check_output(command, input="\n".join(body), text=True))
-    return dict(report["CodeRegions"][0]["SummaryView"])
+    (region,), arithmetic = report["CodeRegions"], among(body, loop.arithmetic)
+    ports = defaultdict[int, float](float)
+    for use in region["ResourcePressureView"]["ResourcePressureInfo"]:
+        if use["InstructionIndex"] in arithmetic:
+            ports[use["ResourceIndex"]] += use["ResourceUsage"]
+    return region["SummaryView"]["TotalCycles"] / _TURNS, max(ports.values())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -92,9 +106,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             continue
         with tempfile.TemporaryDirectory() as folder:
             bodies = innermost_loops(disassemble(loop, Path(folder)))
-            body = max(bodies, key=lambda body: len(among(body, loop.arithmetic)))
-        taken = simulate(body, loop.cpu)["TotalCycles"] / _TURNS
-        limit = simulate(among(body, loop.arithmetic), loop.cpu)["BlockRThroughput"]
+            body = max(bodies, key=lambda body: tile_size(body, loop))
+        taken, limit = simulate(body, loop)
         count = len(among(body, loop.arithmetic[:1]))
         cells = [name, loop.arithmetic[0], str(count), figure(taken), f"{limit / taken:.0%}"]
         print(table.row(cells), flush=True)
