@@ -36,9 +36,10 @@ def distilbert() -> tuple[Path, list[Feeds]]:
     tokenizer = Tokenizer.from_file(
         download("distilbert/distilbert-base-uncased", "tokenizer.json")
     )
+    encoder = tokenizer.compile()
     prose = " ".join(" ".join(topics.values()).split())
     sentences = dict.fromkeys(re.findall(r"(?<=\. )[A-Z][a-z ,]{40,200}\.", prose))
-    rows = (np.array([tokenizer.encode(sentence).ids]) for sentence in sentences)
+    rows = (np.array([encoder.encode(sentence).ids], np.int64) for sentence in sentences)
     inputs = [{"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in rows]
     return model_folder("distilbert") / "model.onnx", inputs
 

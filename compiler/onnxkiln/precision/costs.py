@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from onnxkiln.codegen.emit.typical_sizes import guess
 from onnxkiln.codegen.forms import Form
@@ -11,7 +12,7 @@ from onnxkiln.codegen.plan import THREADS, KernelPlan
 from onnxkiln.codegen.weights import Weights
 from onnxkiln.records.matching import Times
 from onnxkiln.records.problem import float32_problem
-from onnxkiln_passes.ir.sizes import Size
+from onnxkiln_passes.ir.sizes import Size, Symbol
 from onnxkiln_passes.ir.term import substitute
 
 from .probes import Calls
@@ -26,8 +27,12 @@ _USUAL_THREADS = 2  # Not this machine's, on which the choice must not depend.
 
 
 def _at(size: Size, plan: KernelPlan, values: Sequence[int]) -> int:
-    known = dict(zip(plan.kernel.symbols, values)) | dict.fromkeys(THREADS.free, _USUAL_THREADS)
-    return guess(substitute(size, known))
+    return _value(size, tuple(zip(plan.kernel.symbols, values)))
+
+
+@lru_cache(maxsize=1024)  # Like layers ask the same.
+def _value(size: Size, known: tuple[tuple[Symbol, int], ...]) -> int:
+    return guess(substitute(size, dict(known) | dict.fromkeys(THREADS.free, _USUAL_THREADS)))
 
 
 def flops(site: Site, calls: Calls | None) -> int:
