@@ -78,6 +78,26 @@ def modernbert_embedder(path: Path) -> Cases:
     return encoder(path, ModernBertModel(ModernBertConfig(num_hidden_layers=LAYERS)), dynamo=True)
 
 
+def deberta_reranker(path: Path) -> Cases:
+    """Shaped as DeBERTa-v3-base, with random weights."""
+    seeded_torch()
+    from transformers import DebertaV2Config, DebertaV2ForSequenceClassification
+
+    sizes = {"hidden_size": 768, "pooler_hidden_size": 768, "intermediate_size": 3072}
+    config = DebertaV2Config(
+        **sizes,
+        vocab_size=20000,
+        num_hidden_layers=LAYERS,
+        num_attention_heads=12,
+        relative_attention=True,
+        position_buckets=256,
+        pos_att_type=["p2c", "c2p"],
+        share_att_key=True,
+        position_biased_input=False,
+    )
+    return encoder(path, DebertaV2ForSequenceClassification(config), dynamo=False)
+
+
 MODELS: dict[str, Builder] = {
     "marco-reranker": classifier(
         "cross-encoder/ms-marco-MiniLM-L6-v2", dynamo=False, attn_implementation="eager"
@@ -88,6 +108,7 @@ MODELS: dict[str, Builder] = {
     "roberta-classifier": classifier(
         "FacebookAI/roberta-base", dynamo=False, num_hidden_layers=LAYERS
     ),
+    "deberta-reranker": deberta_reranker,
     "minilm-embedder": minilm_embedder,
     "fused-embedder": fused_embedder,
     "mpnet-embedder": mpnet_embedder,

@@ -5,16 +5,16 @@ from __future__ import annotations
 from functools import cache
 
 from ..ir import composites as c
-from ..ir import control, irregular, ops
+from ..ir import control, irregular, ops, sizes
 from ..ir import primitives as p
-from ..ir.builder import building
+from ..ir.builder import building, trace
 from ..ir.dtypes import I64
 from ..ir.graph import Block, Function, Node, Value
 from ..ir.uses import uses
 from ..patterns import is_scalar, remake, repeated, reshaped, with_rank
 from .layouts import Layout, has_tokens, relabelled
 from .needed import Needs, Proof
-from .stream import Stream
+from .stream import Stream, without_positions
 
 
 def pack_stream(function: Function, stream: Stream, proof: Proof) -> None:
@@ -41,6 +41,7 @@ class _Packer:
     def __init__(self, stream: Stream, kept: Value) -> None:
         self.stream, self.kept, self.grid = stream, kept, (stream.texts, stream.positions)
         self.packed: dict[Value, Value] = {}
+        self.masks: dict[tuple[Value, Layout], Value] = {}
         self.pack, self.unpack = cache(self._pack), cache(self._unpack)
         texts, positions = self.grid
         flags = reshaped(kept, (texts * positions,))
@@ -109,17 +110,38 @@ class _Packer:
         """As `ragged_attention` takes it."""
         if is_scalar(mask):
             return reshaped(mask, ())
-        mask = ops.move_axis(self.stream.by_text(attention, mask), 0, -3)
-        (texts, *sides), first = mask.shape[-3:], ops.iota([1, 1, 1])
-        kept = (ops.unsqueeze(self.positions_by_text, [axis]) for axis in (2, 1))
-        indices = (first if size == 1 else index for size, index in zip(sides, kept))
-        return p.gather(mask, ops.iota([texts, 1, 1]), *indices, axis=mask.rank - 3)
+        rows = without_positions(self.stream.attentions[attention])
+        if (mask, rows) not in self.masks:
+            self.masks[mask, rows] = self._among_kept(self.stream.by_text(attention, mask))
+        return ops.move_axis(self.masks[mask, rows], 0, -3)
+
+    def _among_kept(self, mask: Value) -> Value:
+        """From [texts, *heads, queries, keys], where each of the last two may be of size one."""
+        (texts, *heads), sides = mask.shape[:-2], mask.shape[-2:]
+
+        def gathered() -> list[Value]:
+            kept = (ops.unsqueeze(self.positions_by_text, [axis]) for axis in (2, 1))
+            indices = (ops.iota([1, 1, 1]) if n == 1 else index for n, index in zip(sides, kept))
+            by_head = ops.move_axis(mask, 0, -3)
+            picked = p.gather(by_head, ops.iota([texts, 1, 1]), *indices, axis=len(heads))
+            return [ops.move_axis(picked, -3, 0)]
+
+        def whole() -> list[Value]:
+            every = repeated(mask, (self.stream.texts, *mask.shape[1:]))
+            return [relabelled(every, (*every.shape[:-2], self.longest, self.longest))]
+
+        if 1 in sides:
+            return gathered()[0]
+        no_padding = sizes.less_equal(sizes.product(self.grid), self.count)
+        return control.branch(no_padding, trace(whole), trace(gathered))[0]
 
     def restore(self, node: Node) -> None:
         """Gives a node outside the stream its operands at their full size."""
         for x in dict.fromkeys(uses(node)):
             if x in self.packed:
-                whole = self.unpack(x, None if node in self.stream.attentions else self.kept)
+                whole = self.unpack(x, None if node in self.stream.masked_readers else self.kept)
+                if node.op is p.matmul:  # It runs faster on rows that are stored than on a gather.
+                    whole = control.splice([control.Span(whole, 0, whole.count)], whole.shape)
                 inner = (user for region in node.regions for user in _users_in(region))
                 for user in (node, *inner):
                     user.use([whole if y is x else y for y in user.operands])

@@ -1,6 +1,6 @@
 """Biases that are computed from the tokens, as relative positions are in DeBERTa.
 
-Such a bias is still computed at full size, from zeros where tokens are left out. That is right if
+Such a bias is still computed at full size, with stand-ins for skipped tokens. That is right if
 the bias of a query and a key reads only those two tokens.
 """
 

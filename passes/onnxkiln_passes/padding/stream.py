@@ -72,6 +72,7 @@ class Stream:
         self.gates: list[Gate] = []
         self.gated: list[Value] = []
         self.picks: list[Node] = []
+        self.masked_readers: set[Node] = set()  # Masks hide what they make of skipped tokens.
         self.fixed_positions: set[int] = set()  # That biases read.
 
     def is_late(self, x: Value) -> bool:
@@ -152,7 +153,8 @@ class Stream:
         """Proves that a run can tell which tokens are read. `zeroable` results need no proof."""
         outside = self.late.difference(self.nodes, self.attentions)
         biases = {node: bias_nodes(node, outside) for node in self.attentions}
-        excused = set(self.nodes).union(self.attentions, *biases.values())
+        self.masked_readers = set(self.attentions).union(*biases.values())
+        excused = self.masked_readers.union(self.nodes)
         for x in dict.fromkeys(self.block.results):
             if x in self.layouts and not self._leave(x) and x not in zeroable:
                 raise Unprovable("an output has padded positions, which --skip-padding makes zeros")

@@ -7,11 +7,17 @@ from ..errors import InvalidArgument
 from ..format.artifact import Artifact
 from ..format.manifest import Manifest
 
-_DEFAULTS: dict[str, Any] = {"opt_level": 3, "parallel": False, "mem_pattern": True}
+_DEFAULTS: dict[str, Any] = {
+    "opt_level": 3,
+    "parallel": False,
+    "mem_pattern": True,
+    "skip_padding": False,
+}
 _SESSION_NAMES = {
     "opt_level": "graph_optimization_level",
     "parallel": "execution_mode",
     "mem_pattern": "enable_mem_pattern",
+    "skip_padding": "skip_padding",
 }
 
 
