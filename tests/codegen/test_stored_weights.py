@@ -1,7 +1,5 @@
 """Weights in fewer bits: exact ones by default, rounded ones where a form asks, tied ones once."""
 
-import zipfile
-
 import ml_dtypes
 import numpy as np
 import onnxruntime
@@ -10,9 +8,11 @@ from test_schedules import Case
 
 import onnxkiln
 from onnxkiln.codegen import kernel
+from onnxkiln.codegen.kernel import Kernel
 from onnxkiln.codegen.plan import Plan
-from onnxkiln_passes import manager
-from onnxkiln_passes.ir.control import FUSED
+from onnxkiln_passes.fusion.fuse import fuse
+from onnxkiln_passes.ir.parse import parse_function
+from onnxkiln_passes.planning.streams import mark_streams
 from onnxkiln_runtime import InferenceSession
 
 HALVES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
@@ -78,27 +78,21 @@ def normed_embedding(c):
     c.op("LayerNormalization", rows, c.weight(125))
 
 
-LAYERS = [linear, joined, embedding, lstm] + [
+LAYERS = [joined, embedding] + [
     pytest.param(layer, marks=pytest.mark.long)
-    for layer in (batched, layer_scale, pointwise, grouped_taps, normed_embedding)
+    for layer in (linear, lstm, batched, layer_scale, pointwise, grouped_taps, normed_embedding)
 ]
 
 
 @pytest.fixture
-def compiled(tmp_path, monkeypatch):
+def compiled(tmp_path):
     """Gives a model's session, and the bytes of its weights."""
-    passes, paths = manager.PASSES, (tmp_path / f"{n}.kiln" for n in range(99))
+    paths = (tmp_path / f"{n}.kiln" for n in range(99))
 
     def build(model, form=None):
-        def ask(function):
-            for node in (node for block in function.body.blocks() for node in block.nodes):
-                if form and node.op is FUSED:
-                    node.attrs = {**node.attrs, "form": form}
-
-        monkeypatch.setattr(manager, "PASSES", (*passes, manager.Pass("ask", ask, manager.LEVELS)))
-        onnxkiln.compile(model, path := next(paths))
-        sizes = {x.filename: x.file_size for x in zipfile.ZipFile(path).infolist()}
-        return InferenceSession(path), sizes["weights.bin"]
+        onnxkiln.compile(model, path := next(paths), precision=form)
+        session = InferenceSession(path)
+        return session, session.manifest.weights_size
 
     return build
 
@@ -122,7 +116,7 @@ def test_exact_weights_take_half_the_space_and_give_the_same_bits(
 ):
     model = (case := Layer(layer, exactly(dtype))).model()
     narrow, narrow_bytes = compiled(model)
-    monkeypatch.setattr(kernel, "choose_encoding", lambda *_: None)
+    monkeypatch.setattr(kernel, "choose_encoding", lambda *_, **__: None)
     wide, wide_bytes = compiled(model)
     assert narrow_bytes < 0.53 * wide_bytes
     for feeds in case.feeds():
@@ -156,24 +150,21 @@ def test_a_form_costs_its_rounding_and_saves_its_space(layer, form, compiled):
     session, size = compiled(model, form)
     assert size < 1.1 * share * compiled(model)[1]
     for feeds in case.feeds():
-        assert rounding / 20 < error(session.run(None, feeds)[0], reference(model, feeds))
-        assert error(session.run(None, feeds)[0], reference(model, feeds)) < 1.5 * rounding
+        found = error(session.run(None, feeds)[0], reference(model, feeds))
+        assert rounding / 20 < found < 1.5 * rounding
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("seed", range(4))
 def test_a_form_is_right_with_any_knobs(form, seed, compiled, monkeypatch):
-    case = Layer([linear, grouped_taps, lstm, batched][seed], seed=seed)
+    case, knob = Layer([linear, grouped_taps, lstm, batched][seed], seed=seed), Plan.knob
     monkeypatch.setattr(
-        Plan, "knob", lambda plan, name, _, choices: KNOB(plan, name, case.pick(*choices), choices)
+        Plan, "knob", lambda plan, name, _, choices: knob(plan, name, case.pick(*choices), choices)
     )
     session, _ = compiled(model := case.model(), form)
     for feeds in case.feeds():
         assert error(session.run(None, feeds)[0], reference(model, feeds)) < 1.5 * FORMS[form][0]
-
-
-KNOB = Plan.knob
 
 
 @pytest.mark.parametrize(
@@ -234,3 +225,36 @@ def test_tied_matrices_are_stored_once(layer, form, bytes_a_weight, allowed, com
         assert error(found.astype(np.float32), wanted.astype(np.float32)) < allowed
     with pytest.raises(Exception, match="320"):
         session.run(None, {"x0": np.array([320])})
+
+
+def test_quantised_weights_are_not_widened_to_the_halves_that_they_become(compiled):
+    case = Case(0)
+    scales = case.constant(np.full(128, 0.01, np.float16))
+    w = case.op("DequantizeLinear", case.weight(256, 128, dtype="int8"), scales, axis=1)
+    case.op("MatMul", case.input("n", 256, dtype="float16"), w)
+    model = case.model()
+    model.opset_import[0].version = 19
+    assert compiled(model)[1] < 1.1 * 256 * 128
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("side", "form"), [(4, "int8-weights"), (56, "float32")])
+def test_winograd_gives_way_to_a_form_only_where_memory_is_the_limit(side, form, compiled):
+    case = Case(0)
+    case.op("Conv", case.input(1, 256, side, side), case.weight(256, 256, 3, 3), pads=[1] * 4)
+    session, size = compiled(case.model(), "int8-weights")
+    assert (size < 256 * 256 * 9 * 2) == (form != "float32")
+    assert ("winograd" in {step.schedule for step in session.manifest.steps}) == (form == "float32")
+
+
+@pytest.mark.parametrize(("units", "streams"), [(512, False), (4096, True)])
+def test_only_weights_that_outgrow_the_caches_are_streamed(units, streams):
+    function = parse_function(f"""
+        weights %w0: f32[2048, {units}]
+        func main(%x: f32[n, 2048]) {{
+          %y: f32[n, {units}] = matmul(%x, %w0)
+          return %y
+        }}""")
+    fuse(function)
+    mark_streams(function)
+    assert Kernel(function.body.nodes[0]).streams == streams

@@ -18,7 +18,7 @@ from onnxkiln_passes.ir.graph import Value
 
 from .forms import Form
 
-FEWEST_ELEMENTS = 4096  # A smaller constant is not worth decoding, unless a form asks for that.
+_FEWEST_ELEMENTS = 4096  # A smaller constant is not worth decoding, unless a form asks for that.
 _FIRST_SLAB, _SLAB = 1 << 10, 1 << 18  # Elements read at a time. Most weights fail in the first.
 
 _LARGEST_FLOAT16 = 65504
@@ -56,27 +56,37 @@ _CHOSEN = weakref.WeakKeyDictionary()
 
 
 def choose_encoding(
-    weights: Formula, arrays: Arrays, leaves: Sequence[Value], form: Form
+    weights: Formula, arrays: Arrays, leaves: Sequence[Value], form: Form, *, keeps_leaves: bool
 ) -> Encoding | None:
-    """For `[..., columns]`, which is computed from `leaves`. None keeps it as it is."""
+    """For `[..., columns]`, which is computed from `leaves`.
+
+    With no encoding it is stored as float32, or with `keeps_leaves`, as those if they are smaller.
+    """
+    count = math.prod(static(weights.shape))
+    leaf_bits = 8 * sum(array.nbytes for array in arrays.values()) // count
+    stored_bits = min(leaf_bits, 32) if keeps_leaves else 32
     known = _CHOSEN.setdefault(leaves[0], {})
-    key = (weights.shape, weights.element(grid(weights.shape)), *map(weakref.ref, leaves), form)
-    if key not in known:
-        known[key] = _choose(weights, arrays, form)
+    element = weights.element(grid(weights.shape))
+    if (key := (weights.shape, element, *map(weakref.ref, leaves), form, stored_bits)) not in known:
+        known[key] = _choose(weights, arrays, form, stored_bits)
     return known[key]
 
 
-def _choose(weights: Formula, arrays: Arrays, form: Form) -> Encoding | None:
-    count = math.prod(static(weights.shape))
-    stored_bits = min(32, 8 * sum(array.nbytes for array in arrays.values()) // count)
-    bits = _LEVEL_BITS.get(form, stored_bits)
-    if bits + 1 < stored_bits and (_column_peaks(weights, arrays) < _LARGEST_IN_LEVELS).all():
-        return Levels(bits)
-    if weights.dtype is not F32:
+def bytes_a_weight(encoding: Encoding | None) -> float:
+    return (encoding.bits + 1) / 8 if isinstance(encoding, Levels) else 2 if encoding else 4
+
+
+def _choose(weights: Formula, arrays: Arrays, form: Form, stored_bits: int) -> Encoding | None:
+    if bits := _LEVEL_BITS.get(form):
+        is_smaller = 8 * bytes_a_weight(Levels(bits)) < stored_bits
+        if is_smaller and (_column_peaks(weights, arrays) < _LARGEST_IN_LEVELS).all():
+            return Levels(bits)
+    if weights.dtype is not F32 and stored_bits >= 16:
         return Halves(weights.dtype)
     if stored_bits <= 16:
         return None
-    if count >= FEWEST_ELEMENTS and (exact := _exact_halves(weights, arrays)):
+    is_large = math.prod(static(weights.shape)) >= _FEWEST_ELEMENTS
+    if is_large and (exact := _exact_halves(weights, arrays)):
         return exact
     if form is Form.FLOAT16_WEIGHTS:
         peaks = _column_peaks(weights, arrays)

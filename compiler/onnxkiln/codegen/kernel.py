@@ -101,7 +101,11 @@ class Kernel:
             formula = primitives.transpose.define(formula, perm=(1, 0))
         pairs = zip(self.body.params, self.arguments)
         leaves = [x for param, x in pairs if param in self.constants and _reads(stored, param)]
-        return choose_encoding(formula, arrays, leaves, form) if leaves else None
+        return (
+            choose_encoding(formula, arrays, leaves, form, keeps_leaves=not transposed)
+            if leaves
+            else None
+        )
 
     def reading(self, known: Mapping[Value, Formula]) -> Kernel:
         """The same kernel, with other formulas for some parameters."""

@@ -16,6 +16,7 @@ from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.sizes import Size
 
 from ....emit.typical_sizes import guess_sides
+from ....encodings import bytes_a_weight
 from ....forms import Form
 from ....instructions import for_types
 from ....plan import Plan
@@ -106,7 +107,7 @@ def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
     images, extents = batch if isinstance(batch, int) else 1, guess_sides(space)
     positions = images * math.prod(extents)
 
-    def product_cycles(rows: int, steps: int, itemsize: int = 2 if exact else 4) -> float:
+    def product_cycles(rows: int, steps: int, itemsize: float = 2 if exact else 4) -> float:
         steps_a_cycle = 3 if exact else 2
         arithmetic = rows * steps * math.ceil(columns / lanes) / steps_a_cycle
         memory = itemsize * steps * columns / _BYTES_A_CYCLE
@@ -129,7 +130,10 @@ def choose_axes(plan: Plan, node: Node) -> tuple[Axis, ...] | None:
     if rounding and not patch_rounding(plan, node, channels):
         return None
     steps = math.prod(lengths) * (rounding.float_steps if rounding else channels)
-    direct = product_cycles(positions, steps, 1 if exact else 4)
+    # Only a direct convolution has the forms that narrow its weights.
+    narrowed = plan.kernel.form is not Form.FLOAT32 and not rounding
+    encoding = plan.kernel.encodings.get(node.operands[1]) if narrowed else None
+    direct = product_cycles(positions, steps, 1 if exact else bytes_a_weight(encoding))
     if bytes_ := as_bytes(plan, node):
         direct *= bytes_.instruction.time / for_types(plan.target, I16, I32).time
     if exact:  # Only the smallest patch needs no fractions but halves.
