@@ -7,6 +7,7 @@ int32_t kiln_kernel(int64_t kernel, int64_t *args, int64_t begin, int64_t end, v
 int32_t kiln_branch(run *, int64_t branch, int64_t *frame);
 
 enum { CYCLES_PER_THREAD = 6000, CYCLES_PER_PIECE = 10000, PIECES_PER_THREAD = 64 };
+enum { BRIEF_CYCLES = 30000, BYTES_PER_CYCLE = 16 };
 enum { POLLS_PER_CLOCK_READ = 8, SIGNAL_CHECK_NS = 100000000 };
 
 /* The first failure of a run is the one reported. */
@@ -34,6 +35,14 @@ static void unlock(run *r) {
     if (r->branching) atomic_flag_clear_explicit(&r->lock, memory_order_release);
 }
 
+static void expect_work(run *r, int64_t cycles) {
+    if (!r->let_others_run) return;
+    r->cycles += smaller(larger(cycles, 0), BRIEF_CYCLES);
+    if (r->cycles < BRIEF_CYCLES) return;
+    r->let_others_run(r);
+    r->let_others_run = NULL;
+}
+
 static void record(run *r, int64_t step, int64_t start, int64_t flops, int64_t bytes) {
     context *c = &r->context;
     event finished = {step, start, os_nanoseconds(), flops, bytes, os_thread_id()};
@@ -53,6 +62,7 @@ int32_t kiln_fail(run *r, int64_t message, int64_t a, int64_t b) {
 }
 
 int32_t kiln_poll(run *r) {
+    expect_work(r, BRIEF_CYCLES);
     if (r->interrupted && (!r->branching || r->caller == os_thread_id()) &&
         ++r->polls % POLLS_PER_CLOCK_READ == 0) {
         int64_t now = os_nanoseconds(), due = r->next_signal_check;
@@ -64,6 +74,7 @@ int32_t kiln_poll(run *r) {
 }
 
 void *kiln_alloc(run *r, int64_t bytes) {
+    expect_work(r, bytes / BYTES_PER_CYCLE);
     lock(r);
     void *block = arena_take(&r->arena, bytes);
     unlock(r);
@@ -88,6 +99,7 @@ void *kiln_reserve(run *r, void *block, int64_t used, int64_t needed) {
 }
 
 void *kiln_output(run *r, int64_t index, int64_t bytes) {
+    expect_work(r, bytes / BYTES_PER_CYCLE);
     offer offered = r->context.offers ? r->context.offers[index] : (offer){0};
     if (offered.address && bytes >= 0 && bytes <= offered.bytes) return (void *)offered.address;
     void *output = NULL;
@@ -126,6 +138,7 @@ int32_t kiln_launch(run *r, int64_t step, int64_t kernel, int64_t *args, int64_t
                     int64_t cycles, int64_t scratch_bytes) {
     int32_t status = check_cancelled(r);
     if (status || tasks <= 0) return status;
+    expect_work(r, cycles);
     int64_t start = r->context.profile ? os_nanoseconds() : 0;
     job j = {kiln_kernel, kernel, args, tasks, scratch_bytes};
     if (r->branching) {
@@ -146,6 +159,7 @@ int32_t kiln_launch(run *r, int64_t step, int64_t kernel, int64_t *args, int64_t
 int32_t kiln_callback(run *r, int64_t step, int64_t *args) {
     int32_t status = check_cancelled(r);
     if (status) return status;
+    expect_work(r, BRIEF_CYCLES);
     context *c = &r->context;
     int64_t start = c->profile ? os_nanoseconds() : 0;
     if (!c->callback || c->callback(c, step, args)) return fail(r, FAILED_CALLBACK, step, 0, 0);
@@ -175,6 +189,7 @@ int32_t kiln_branches(run *r, int64_t first, int64_t count, int64_t *frame) {
         .process = process_id(r),
         .while_waiting = poll_while_waiting,
     };
+    expect_work(r, BRIEF_CYCLES);
     r->caller = os_thread_id();
     r->branching = true;
     int32_t status = workers->run(workers, &branches);
@@ -185,7 +200,7 @@ int32_t kiln_branches(run *r, int64_t first, int64_t count, int64_t *frame) {
 int32_t onnxkiln_entry(context *c, int64_t *args) {
     run *r = (run *)c;
     atomic_store_explicit(&c->failure, 0, memory_order_relaxed);
-    c->event_count = r->output_count = r->process = r->next_signal_check = 0;
+    c->event_count = r->output_count = r->process = r->cycles = r->next_signal_check = 0;
     if (!check_cancelled(r)) kiln_main(r, args, c->weights);
     int32_t failure = atomic_load_explicit(&c->failure, memory_order_relaxed);
     while (failure && r->output_count) onnxkiln_release(r->outputs[--r->output_count]);

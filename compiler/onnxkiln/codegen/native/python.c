@@ -115,6 +115,9 @@ static void keep_exception(binding *b) {
     else PyErr_Fetch(&b->error_type, &b->error, &b->traceback);
 }
 
+/* A brief run keeps the lock: with several threads, winning it back would take longer. */
+static void release_interpreter(run *r) { r->binding->thread_state = PyEval_SaveThread(); }
+
 static bool signal_handler_raised(run *r) {
     binding *b = r->binding;
     PyEval_RestoreThread(b->thread_state);
@@ -154,9 +157,9 @@ object *onnxkiln_python_call(object *binding_address, object *feed) {
     r->context.callback = call_python;
     r->binding = b;
     b->error_type = NULL;
-    b->thread_state = PyEval_SaveThread();
+    r->let_others_run = release_interpreter;
     int32_t failure = onnxkiln_entry(b->context, b->args);
-    PyEval_RestoreThread(b->thread_state);
+    if (!r->let_others_run) PyEval_RestoreThread(b->thread_state);
     object *result = NULL;
     if (!b->error_type) result = failure ? PyLong_FromLong(failure) : collect_outputs(b, p, args);
     for (int64_t i = 0; i < b->inputs; i++) Py_DecRef(b->held[i]);

@@ -58,6 +58,8 @@ typedef struct run {
     bool branching;
     atomic_flag lock;
     bool (*interrupted)(struct run *);
+    void (*let_others_run)(struct run *); /* Called once, unless the run turns out brief. */
+    int64_t cycles;
     binding *binding;
     uintptr_t caller;
     int64_t polls, next_signal_check;

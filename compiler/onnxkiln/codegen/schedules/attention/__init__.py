@@ -32,7 +32,7 @@ from .problem import KEYS, LOWEST, VALUES, Attention, of_head
 from .rounded import RoundedFactors
 from .survey import Survey
 
-_FEW_AFTER_BLOCKS, _MANY_QUERIES = 3, 256
+_FEW_AFTER_BLOCKS, _MANY_QUERIES, _MANY_KEYS = 3, 256, 256
 _SOFTMAX_STEPS, _BLOCKS_A_ROUNDING = 16, 12
 
 
@@ -45,7 +45,8 @@ def attention(plan: Plan) -> bool:
     ):
         return False
     (node,), tile = anchors, _tile(plan, anchors[0])
-    whole, few = Attention(plan, node), tile.lanes // 2
+    whole = Attention(plan, node)
+    few = sizes.select(sizes.less(whole.keys, _MANY_KEYS), tile.lanes // 2, tile.lanes)
     in_blocks = sizes.less(few, whole.queries)
     # The queries after the last whole block are decoded too, if they are very few.
     rest = whole.queries % tile.width
