@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnxkiln_passes.ir import primitives, sizes
+from onnxkiln_passes.ir.expr import apply
 from onnxkiln_passes.ir.sizes import Size
 
 from ...emit.emitter import Emitter
@@ -26,9 +27,10 @@ def cache_update(plan: Plan) -> bool:
 
     def body(e: Emitter, task: Size) -> None:
         entry, head, block = map(e.index, sizes.unravel(task, extents), extents)
-        start, count = (e.read_index(x[entry, 0, 0, 0]) for x in (starts, counts))
+        start, count = (e.read_index(apply("max", x[entry, 0, 0, 0], 0)) for x in (starts, counts))
         first = block * _ROWS_A_TASK
-        with e.loop(sizes.clamp(count - first, 0, _ROWS_A_TASK)) as offset:
+        end = sizes.minimum(sizes.minimum(count, length), kernel.result.shape[2] - start)
+        with e.loop(sizes.clamp(end - first, 0, _ROWS_A_TASK)) as offset:
             row = first + offset
 
             def write(d: Size) -> None:
