@@ -56,19 +56,20 @@ class Offers:
         overlaps = _overlaps(spans[len(names) :], spans)
         with_inputs = overlaps[:, : len(names)]
         self._overlapping = {names[k] for k in np.flatnonzero(with_inputs.any(0)).tolist()}
-        facts = (with_inputs.any(1).tolist(), overlaps.sum(1).tolist(), overlaps.argmax(1).tolist())
+        readers = np.count_nonzero(with_inputs, 1).tolist()
+        sharers, firsts = np.count_nonzero(overlaps, 1).tolist(), overlaps.argmax(1).tolist()
         rows = self.table.tolist()
-        for (place, buffer), (begin, end), is_read, sharers, first in zip(
-            outputs.items(), bounds, *facts
-        ):
+        for k, (place, buffer) in enumerate(outputs.items()):
+            begin, end = bounds[k]
             if not buffer.flags.aligned:
                 continue
-            if not is_read:
-                rows[place] = begin, end - begin
+            if not readers[k]:
+                rows[place] = [begin, end - begin]
                 self.written.add(place)
-            elif sharers == 2 and inputs[names[first]].shape == buffer.shape:  # It is one of them.
-                rows[place] = begin, SHARED_WITH_INPUT
-                self.updated[place] = inputs[names[first]]
+            # Of its two sharers, one is itself.
+            elif sharers[k] == 2 and (twin := inputs[names[firsts[k]]]).shape == buffer.shape:
+                rows[place] = [begin, SHARED_WITH_INPUT]
+                self.updated[place] = twin
         self.table[:] = rows
         bounds.sort()
         self._begins = [begin for begin, _ in bounds]

@@ -32,7 +32,7 @@ _ZERO = const(0, F32)
 
 
 class Decoding(Attention):
-    """Of the last `count` queries. It copies the keys and values that have a place in `caches`."""
+    """Of the last `count` queries. It copies keys and values into `caches` as it reads them."""
 
     def __init__(self, plan: Plan, node: Node, count: Size) -> None:
         super().__init__(plan, node)
@@ -82,9 +82,9 @@ class Decoding(Attention):
                     lambda d: e.store(self.scaled[k, d], self.q[(*head, query, d)]),
                 )
             self._multiply_keys(e, heads[0], start, length)
-            with e.loop(self.height) as k:
-                head = (*group, turn * self.height + k)[: len(self.heads)]
-                terms = self._softmax(e, k, (*head, query), start, length)
+            with e.loop(self.height) as row:
+                head = (*group, turn * self.height + row)[: len(self.heads)]
+                terms = self._softmax(e, row, (*head, query), start, length)
                 for position, term in enumerate(terms):
                     place = (sizes.ravel(head, self.heads), number, part, position)
                     e.store(self.part_softmaxes[place], term)
@@ -103,6 +103,7 @@ class Decoding(Attention):
         return self.caches[operand][sizes.ravel(own, shape)]
 
     def _prefetch(self, e: Emitter, operand: int, index: Shape) -> None:
+        """A part's values are fetched while its keys are used, and then the next keys."""
         if load := _main_load(self.sources[operand][index]):
             e.prefetch(load.buffer, load.address)
 
@@ -124,10 +125,12 @@ class Decoding(Attention):
                     e.store(folded[k, step, lane], _sums_of(e, dots, width, 1))
             for k in range(self.height):
                 partial = [folded[k, step, lane] for step in range(steps)]
-                dots = _sums_of(e, partial, width, _KEYS_IN_STEP)
-                e.store(self.weights[k, block * width + lane], dots)
+                place = self.weights[k, block * width + lane]
+                e.store(place, _sums_of(e, partial, width, _KEYS_IN_STEP))
 
-    def _dot_lanes(self, e: Emitter, head: Shape, keys: Shape, width: int) -> list[list[Load]]:
+    def _dot_lanes(
+        self, e: Emitter, head: Shape, keys: Sequence[Size], width: int
+    ) -> list[list[Load]]:
         """For each head and key, a vector whose lanes add up to their dot product."""
         memory, lane = e.local(F32, self.height, len(keys), width), lanes_in(width)
         sums = [[memory[k, j, lane] for j in range(len(keys))] for k in range(self.height)]
@@ -199,8 +202,8 @@ class Decoding(Attention):
                 value = self._read(e, VALUES, (*head, start + t, column))
                 for k, place in enumerate(sums):
                     e.store(place, multiply_add(self.weights[k, t], value, place))
-            for place, total in zip(places, sums):
-                e.store(self.part_sums[(*place, column)], total)
+            for row, total in zip(places, sums):
+                e.store(self.part_sums[(*row, column)], total)
 
         widths = [self.lanes * n for n in (8, 4, 2, 1) if n <= most]
         e.vectors(self.size, widths if isinstance(self.size, int) else widths[-3::2], mix)

@@ -25,7 +25,7 @@ _NO_WEIGHT = -100.0  # This far below a row's highest score, a weight is zero.
 class Tail(NamedTuple):
     """The last keys, which a block of queries has masked."""
 
-    count: Expr
+    length: Expr
     ceiling: Expr  # The highest score that a dot product of zero would get among them.
 
 
@@ -72,7 +72,7 @@ class MaskedKeys:
     def passes(self, e: Emitter, highest: Callable[[Size], Expr]) -> Iterator[Size]:
         """Opens a loop, and yields how many keys to use. That leaves each query's `highest`."""
         left_out, again = e.local(I64, 1)[0], e.local(BOOL, 1)[0]
-        e.store(left_out, self.tail.count)
+        e.store(left_out, self.tail.length)
         e.store(again, const(True, BOOL))
         with e.repeat_while(again):
             count = e.index(e.read_index(left_out) // self.tile.rows) * self.tile.rows

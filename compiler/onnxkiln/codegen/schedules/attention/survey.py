@@ -59,7 +59,7 @@ class Survey:
         rows = e.index(sizes.minimum(self._width, self._whole.queries - first), self._width + 1)
         offsets = self._whole.offsets(head, first, rows)
         tail = masked_tail(e, offsets, self._whole.plan.target.lanes())
-        e.store(self._tails[block], tail.count)
+        e.store(self._tails[block], tail.length)
         e.store(self._ceilings[block], tail.ceiling)
         e.store(self._steady[block], self._count_steady(e, head, first, rows))
 
