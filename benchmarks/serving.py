@@ -48,7 +48,8 @@ def serve(requests, seconds):
 
     def repeat(request):
         times = []
-        while (before := time.perf_counter()) < start + seconds:
+        while not times or time.perf_counter() < start + seconds:
+            before = time.perf_counter()
             request()
             times.append(time.perf_counter() - before)
         return times

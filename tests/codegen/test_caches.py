@@ -234,3 +234,61 @@ def test_attention_copies_a_growing_cache_as_it_reads_it(group, depth, size):
     run_passes(function, level=3)
     trusted = function.body.nodes[-1].regions[0]
     assert len({viewed(x).producer for x in trusted.results}) == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["float16", "int8"])
+def test_a_narrow_cache_is_read_where_it_lies(kind):
+    text, constants = GROUPED.replace("float[b, 2", f"{kind}[b, 2"), {}
+    feeds = step_feeds(GROUPED, [140, 9], 1, 150)
+    if kind == "float16":
+        text = text.replace("float[", "float16[")
+        feeds |= {name: feeds[name].astype(kind) for name in ("q", "k", "v", "pk", "pv")}
+    else:
+        quantised = (
+            'k_quant_type = "PER_TENSOR", v_quant_type = "PER_TENSOR", kv_cache_bit_width = 8'
+        )
+        text = text.replace("kv_num_heads = 2", f"kv_num_heads = 2, {quantised}")
+        text = text.replace("last, total)", 'last, total, "", "", "", "", "", scale, scale)')
+        constants["scale"] = np.float32([0.03])
+        feeds |= {name: (30 * feeds[name]).astype(kind) for name in SHARED.values()}
+    model = model_of(text, **constants)
+    theirs, session = onnxruntime.InferenceSession(model.SerializeToString()), session_of(model)
+    expected = run_bound(onnxruntime, theirs, copies(feeds), SHARED)
+    tolerance = 2e-3 if kind == "float16" else 1e-4
+    assert_close(run_bound(onnxkiln, session, feeds, SHARED), expected, tolerance, tolerance)
+    steps = [x for x in session.profile(feeds) if x.step.schedule == "loops"]
+    assert max(x.bytes for x in steps) < feeds["pk"].nbytes
+
+
+@pytest.mark.long
+def test_attention_without_queries_still_gives_its_caches():
+    model = model_of("""g (float[1, 2, s, 8] q, float[1, 2, t, 8] k, float[1, 2, t, 8] v,
+            float[1, 2, p, 8] pk, float[1, 2, p, 8] pv)
+            => (float[?, ?, ?, ?] y, float[?, ?, ?, ?] nk, float[?, ?, ?, ?] nv) {
+        y, nk, nv = Attention(q, k, v, "", pk, pv)
+    }""")
+    lengths = {"q": 0, "k": 2, "v": 2, "pk": 5, "pv": 5}
+    feeds = {name: normal(1, 2, n, 8, seed=k) for k, (name, n) in enumerate(lengths.items())}
+    y, *caches = session_of(model).run(None, feeds)
+    assert y.shape == (1, 2, 0, 8)
+    assert_close(caches, [np.concatenate([feeds[f"p{x}"], feeds[x]], 2) for x in "kv"], 0, 0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("depth", [5, 32])
+def test_decoding_with_transposed_keys_and_rows_that_see_nothing(depth):
+    model = model_of(
+        f"""g (float[3, s, {depth}] q, float[3, {depth}, t] k, float[3, t, e] v,
+            float[3, s, t] mask) => (float[3, s, e] y) {{
+        dots = MatMul(q, k) scores = Add(dots, mask) weights = Softmax(scores) bad = IsNaN(weights)
+        kept = Where(bad, zero, weights) y = MatMul(kept, v)
+    }}""",
+        zero=np.float32(0),
+    )
+    session, expected = session_of(model), reference(model)
+    for queries, keys, size in [(1, 1, 3), (2, 129, 70), (12, 300, 16), (34, 256, 33)]:
+        shapes = [(queries, depth), (depth, keys), (keys, size), (queries, keys)]
+        feeds = {x: normal(3, *shape) for x, shape in zip(("q", "k", "v", "mask"), shapes)}
+        feeds["mask"][0, -1] = feeds["mask"][1, :, : keys - 1] = -np.inf
+        assert_close(session.run(None, feeds), expected(feeds))

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import onnxkiln
+from tests.codegen import test_caches as caches
 from tests.codegen import test_several_results as recurrent
 from tests.codegen import test_ties as ties
 from tests.frontend.model_runs import assert_close, normal, parse, reference
@@ -39,3 +41,11 @@ def test_an_lstm_is_right(load):
     model = recurrent.LAYERS["both directions"]()
     feeds = {"x": normal(4, 3, 5), "n": np.ones(3, np.int32), "start": normal(2, 3, 192)}
     assert_close(load(model).run(None, feeds), reference(model)(feeds))
+
+
+@pytest.mark.parametrize("text", [caches.GROUPED, caches.SCATTERED], ids=["grouped", "scattered"])
+def test_a_cache_is_right_whether_or_not_it_is_shared(load, text):
+    model, feeds = caches.model_of(text), caches.step_feeds(text, [20, 20], 1, 20)
+    session, expected = load(model), reference(model)(feeds)
+    assert_close(session.run(None, feeds), expected)
+    assert_close(caches.run_bound(onnxkiln, session, feeds, caches.SHARED), expected)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -47,12 +48,14 @@ _IRREGULAR_ONNX_NAMES = {
     "float6_e2m3fn": "float6e2m3",
     "float6_e3m2fn": "float6e3m2",
 }
+_NAMES = {key: name for name, number in ONNX_NUMBERS.items() for key in (name, number)}
 
 
 def onnx_name(name: str) -> str:
     return _IRREGULAR_ONNX_NAMES.get(name, name.replace("_", ""))
 
 
+@lru_cache
 def name_of(dtype: np.dtype[Any]) -> str:
     return STRING if dtype.kind in "OUST" else dtype.name
 
@@ -78,9 +81,8 @@ def native_type(name: str) -> np.dtype[Any]:
 
 def named(element_type: Any) -> str:
     """The name of a type that is given as ONNX's number or as anything that NumPy accepts."""
-    for name, number in ONNX_NUMBERS.items():
-        if isinstance(element_type, int | str) and element_type in (name, number):
-            return name
+    if isinstance(element_type, int | str) and element_type in _NAMES:
+        return _NAMES[element_type]
     try:
         name = name_of(np.dtype(element_type))
     except TypeError:

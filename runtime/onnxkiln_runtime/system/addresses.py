@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -17,22 +19,22 @@ class ProcessLocal:
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+    """Read where NumPy's ABI has it, which is ten times quicker than asking."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def view(
     address: int, dtype: np.dtype[Any], shape: Sequence[int], owner: object = None
 ) -> np.ndarray[Any, Any]:
     """An array over memory that `owner`, or someone else, keeps alive."""
-    memory = {"version": 3, "data": (address or 1, False), "shape": tuple(shape)}
-    holder = _Memory(memory | {"typestr": f"|V{dtype.itemsize}"}, owner)
-    return np.asarray(holder).view(dtype)
+    memory = _Memory.from_address(address or 1)
+    memory.owner = owner
+    return np.ndarray(shape, dtype, memory)
 
 
-class _Memory:
-    def __init__(self, interface: dict[str, Any], owner: object) -> None:
-        self.__array_interface__, self.owner = interface, owner
+class _Memory(ctypes.Array[ctypes.c_char]):
+    _type_, _length_ = ctypes.c_char, sys.maxsize
+    owner: object
 
 
 def when_collected(owner: object, function: Callable[..., object], *arguments: object) -> None:
