@@ -7,7 +7,7 @@ finite. That cannot be seen in a run that leaves the key out, so it is proved fr
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import cache
 from typing import NamedTuple
 
@@ -165,7 +165,10 @@ class Weights:
 
 
 class Bounds:
-    """For inputs whose rows are no longer than `limit`, which a run must check for `assumed`."""
+    """For inputs within `given`, whose rows are no longer than its ends if they are floats.
+
+    A run must check that for the inputs in `assumed`. `closely` takes more time.
+    """
 
     def __init__(
         self, weights: Weights, inputs: Collection[Value], given: Range, closely: bool = False
@@ -173,6 +176,7 @@ class Bounds:
         self.weights, self.inputs, self.given, self.closely = weights, inputs, given, closely
         self.assumed: dict[Value, None] = {}
         self._ranges: dict[Value, Range] = {}
+        self._lengths: dict[Hashable, float] = {}
 
     def range(self, x: Value) -> Range:
         pending = [x]
@@ -228,8 +232,9 @@ class Bounds:
 
     def _length(self, x: Value, width: int, part: slice = slice(None), depth: int = 0) -> float:
         """The most Euclidean length of each `width` elements along the last axis, in `part`."""
-        loose = math.sqrt(width) * self.largest(x)
-        if not self.closely or depth > _DEEPEST or not x.rank or x.shape[-1] % width != 0:
+        loose, size = math.sqrt(width) * self.largest(x), x.shape[-1] if x.rank else 1
+        splits = isinstance(size, int) and size > 1 and width > 0 and size % width == 0
+        if not (self.closely and splits and x.dtype.is_float) or depth > _DEEPEST:
             return loose
         if x in self.assumed:
             return min(loose, self.given.magnitude)
@@ -240,13 +245,15 @@ class Bounds:
         def length(y: Value, width: int = width, part: slice = part) -> float:
             return self._length(y, width, part, depth + 1)
 
-        return min(loose, self._from_operands(x, width, part, length))
+        if (key := (x, width, part.start, part.stop)) not in self._lengths:
+            self._lengths[key] = min(loose, self._from_operands(x, width, part, length))
+        return self._lengths[key]
 
     def _from_operands(
         self, x: Value, width: int, part: slice, length: Callable[..., float]
     ) -> float:
         node, last = x.producer, x.rank - 1
-        if not node or not node.operands or not all(y.rank or is_known(y) for y in node.operands):
+        if not node or not node.operands:
             return math.inf
         source = node.operands[0]
         whole = source.shape[-1] if source.rank else 1

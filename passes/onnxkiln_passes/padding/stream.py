@@ -103,7 +103,8 @@ class Stream:
     def _first_keys(self, node: Node) -> Layout | None:
         """The layout of the keys, if `node` is self-attention under the stream's mask."""
         q, k, _ = node.operands[:3]
-        if self.inputs[q] != self.inputs[k] or mask_inputs(node, self.inputs) != self.masked_by:
+        same_text = self.inputs.get(q) == self.inputs.get(k)
+        if not same_text or mask_inputs(node, self.inputs) != self.masked_by:
             return None
         if not q.shape[-2] == k.shape[-2] == self.positions or self.positions in (0, 1):
             return None
