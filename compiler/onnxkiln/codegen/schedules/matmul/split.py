@@ -69,7 +69,8 @@ class Split:
         rows = e.index(sizes.minimum(end, self.rows) - first)
         if self.single_panels:
             return Share(tuple(batch), first, rows, share, 1)
-        start, stop = (e.index(s * self.panels // shares) for s in (share, share + 1))
+        # Sealed, or LLVM may move the division into the innermost loop.
+        start, stop = (e.sealed(s * self.panels // shares) for s in (share, share + 1))
         return Share(tuple(batch), first, rows, start, e.index(stop - start))
 
 
