@@ -51,7 +51,7 @@ class Needs:
         """All tokens of a text are kept unless it is sure that the others make no difference."""
         reads = [*map(self._open, self.stream.gates), *map(self._picked, self.stream.picks)]
         place = ops.iota([1, self.stream.positions], 1)
-        reads += [ops.equal(place, position) for position in sorted(self.stream.fixed_positions)]
+        reads += [ops.equal(place, ops.from_size(fixed)) for fixed in self.stream.fixed_positions]
         wanted = _either([self.real, *reads])
         doubts = [self._unsure(node, wanted) for node in self.offsets]
         doubts += [~_any(wanted, [0, 1]), *self._unusual_inputs()]

@@ -12,10 +12,10 @@ from functools import cache
 from ..analysis.constants import MOVEMENT
 from ..ir import primitives as p
 from ..ir import sizes
-from ..ir.expr import Buffer, Const, Formula, Load, Lookup, grid
+from ..ir.expr import Buffer, Const, Formula, Index, Load, Lookup, grid
 from ..ir.graph import Block, Node, Value
 from ..ir.op import FormulaOp
-from ..ir.sizes import Shape, Size
+from ..ir.sizes import Counter, Shape, Size
 from ..ir.term import walk
 from .layouts import Layout, Role
 
@@ -50,7 +50,7 @@ def _token(layout: Layout, index: Shape) -> tuple[Size, Size]:
 
 def other_tokens(
     attention: Node, result: Layout, nodes: Collection[Node], layouts: Mapping[Value, Layout]
-) -> Iterator[int | None]:
+) -> Iterator[Size | None]:
     """What the bias reads beside its query and key: a position in the same text, or else None."""
     streamed: dict[Buffer, Layout] = {}
 
@@ -75,11 +75,15 @@ def other_tokens(
                 yield _fixed(position) if read_text == text else None
 
 
-def _fixed(position: Size) -> int | None:
-    match sizes.terms(position):
-        case [((Lookup(Const() as number),), 1)]:  # The text could be too short to have it.
+def _fixed(position: Size) -> Size | None:
+    """A position that is the same for all pairs. A negative one counts from the end."""
+    match sizes.terms(position):  # A lookup stays where a text could be too short for it.
+        case [((Lookup(Const() as number),), 1)]:
             position = int(number.array)
-    return position if isinstance(position, int) and position >= 0 else None
+        case [((Lookup(Index(size)),), 1)]:
+            position = size
+    varies = any(isinstance(term, Counter | Lookup) for term in walk(position))
+    return None if varies else position
 
 
 def _counts(node: Node | None) -> bool:

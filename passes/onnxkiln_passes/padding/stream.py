@@ -73,7 +73,7 @@ class Stream:
         self.gated: list[Value] = []
         self.picks: list[Node] = []
         self.masked_readers: set[Node] = set()  # Masks hide what they make of skipped tokens.
-        self.fixed_positions: set[int] = set()  # That biases read.
+        self.fixed_positions: dict[Size, None] = {}  # That biases read.
 
     def is_late(self, x: Value) -> bool:
         return x.producer in self.late
@@ -167,10 +167,10 @@ class Stream:
         ]
         for node, makers in biases.items():
             for position in other_tokens(node, self.attentions[node], makers, self.layouts):
-                if isinstance(position, int):
-                    self.fixed_positions.add(position)
-                else:
+                if position is None or not free_symbols(position) <= free_symbols(self.positions):
                     readers.append(node)
+                else:
+                    self.fixed_positions |= dict.fromkeys([position, position + self.positions])
         if readers:
             raise Unprovable(f"{name_of(readers[-1])} reads padded positions")
         self.picks = [pick for pick in self.picks if pick.operands[0] in self.layouts]
