@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
@@ -53,11 +54,22 @@ def variants() -> Iterator[tuple[str, ModelProto, str | None]]:
         yield f"MatMulNBits, level {level}", stack(accuracy_level=level), None
 
 
+def turn(session: onnxkiln.InferenceSession, feeds: dict[str, Any]) -> list[float]:
+    """The seconds of each run, once the session before has stopped spinning."""
+    time.sleep(0.02)
+    seconds: list[float] = []
+    while sum(seconds) < 0.1 or len(seconds) < 3:
+        start = time.perf_counter()
+        session.run(None, feeds)
+        seconds.append(time.perf_counter() - start)
+    return seconds[1:]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.weights", description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 4, 256])
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=4, help="for each number of rows")
+    parser.add_argument("--seconds", type=float, default=6, help="for each number of rows")
     parser.add_argument("--cpu", help="such as x86-64-v3")
     args, options, sessions = parser.parse_args(), onnxkiln.SessionOptions(), {}
     options.intra_op_num_threads = args.threads
@@ -72,10 +84,8 @@ def main() -> None:
             end = time.perf_counter() + args.seconds
             while time.perf_counter() < end:
                 for name, session in sessions.items():
-                    start = time.perf_counter()
-                    session.run(None, feeds)
-                    times[name][rows].append(time.perf_counter() - start)
-    table = Table("Weights", "MB", *(f"{rows} rows, ms" for rows in args.rows))
+                    times[name][rows] += turn(session, feeds)
+    table = Table("Weights", "MB", *(f"Rows {rows}, ms" for rows in args.rows))
     print(table.header)
     for name, session in sessions.items():
         medians = (figure(statistics.median(each), 1e3) for each in times[name].values())

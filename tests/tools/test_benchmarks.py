@@ -135,3 +135,10 @@ def test_an_inner_loop_is_rated(capsys):
     *_, instruction, multiplies, _, share, _ = capsys.readouterr().out.replace(" ", "").split("|")
     assert (instruction, multiplies) == ("vpmaddwd", "12")
     assert 80 <= int(share.rstrip("%")) <= 100
+
+
+@pytest.mark.long
+def test_narrower_weights_are_reported_smaller():
+    report = benchmark("benchmarks.weights", "--rows", 1, "--seconds", 0.01).stdout
+    megabytes = [float(line.split("|")[2]) for line in report.strip().splitlines()[2:]]
+    assert megabytes == [151, 75.5, 75.5, 42.5, 23.6, 23.6, 23.6]

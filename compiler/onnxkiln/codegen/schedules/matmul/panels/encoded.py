@@ -22,7 +22,7 @@ from .layout import Panels, Sweep
 from .stored import BLOCK, store, take_form
 
 ROWS_WORTH_UNPACKING = 4  # Of whole-number weights.
-_ROWS_WORTH_SCALING_ONCE = 32  # Of 16-bit weights with factors. Plain ones are decoded for free.
+_ROWS_WORTH_WIDENING_ONCE = 32  # Of 16-bit ones.
 
 
 def encoded(plan: Plan, weights: Value, tile: Tile, view: Shape, depth: Shape) -> Panels:
@@ -48,13 +48,15 @@ def encoded(plan: Plan, weights: Value, tile: Tile, view: Shape, depth: Shape) -
         )
 
     def multiply(e: Emitter, panel: Size, rows: Sweep) -> None:
-        least = ROWS_WORTH_UNPACKING if stored.words else _ROWS_WORTH_SCALING_ONCE
+        least = ROWS_WORTH_UNPACKING if stored.words else _ROWS_WORTH_WIDENING_ONCE
         e.choose(
             at_least(rows.count, least if steps == channels else 0),
             lambda: rows.unpacked(partial(unpack, e, panel)),
             lambda: directly(e, panel, rows),
         )
 
-    if plan.kernel.encodings[weights] in (Halves(F16), Halves(BF16)):
+    # Widening is free where it does not take the multipliers' ports.
+    is_plain = plan.kernel.encodings[weights] in (Halves(F16), Halves(BF16))
+    if is_plain and not plan.knob("widen_once", False, (False, True)):
         return Panels(stored.stream, in_tiles)
     return Panels(stored.stream, multiply, unpacks=True, always_unpacks=True)
