@@ -50,6 +50,16 @@ CLASSIFIERS: dict[str, Callable[[], tuple[Path, list[Feeds]]]] = {
 }
 
 
+def batched(inputs: list[Feeds]) -> Feeds:
+    """Shorter rows are padded with zeros."""
+
+    def joined(arrays: list[Array]) -> Array:
+        shape = np.max([array.shape for array in arrays], axis=0)
+        return np.concatenate([np.pad(x, [(0, n) for n in shape - x.shape]) for x in arrays])
+
+    return {name: joined([feeds[name] for feeds in inputs]) for name in inputs[0]}
+
+
 def scores(model: Path, inputs: list[Feeds], /, **options: Any) -> Array:
     with tempfile.TemporaryDirectory() as folder:
         made = onnxkiln.compile(model, Path(folder, "model.kiln"), **options)
@@ -71,7 +81,7 @@ def main() -> None:
         samples, fresh = inputs[:SAMPLES], inputs[SAMPLES:][:MOST_INPUTS]
         exact = scores(model, fresh)
         for budget in args.budgets:
-            cheap = scores(model, fresh, max_error=budget, inputs=samples)
+            cheap = scores(model, fresh, max_error=budget, inputs=batched(samples))
             changed = np.count_nonzero(cheap.argmax(axis=1) != exact.argmax(axis=1))
             each = np.array(list(map(relative_error, cheap, exact)))
             errors = (f"{x:.1e}" for x in (relative_error(cheap, exact), np.median(each)))

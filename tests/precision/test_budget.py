@@ -84,7 +84,8 @@ def test_outlier_channels_move_into_the_weights(build):
 
 
 def test_a_table_is_halved_for_the_size_of_the_file(build):
-    graph = "g (int64[n] ids) => (float[n, 128] y) { e = Gather(table, ids) y = MatMul(e, w) }"
+    graph = """g (int64[n] ids) => (float[n, 128] y) {
+        e = Gather(table, ids) s = Softmax(e) y = MatMul(s, w) }"""
     embedder = parse(graph, table=normal(2000, WIDTH), w=weights(0))
     session, _ = build(embedder, inputs={"ids": np.arange(64)}, max_error=1e-3)
     assert session.manifest.weights_size < 0.55 * embedder.ByteSize()

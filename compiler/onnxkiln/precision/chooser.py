@@ -197,7 +197,7 @@ class Chooser:
             selected = [choice.get(group, Form.FLOAT32) for group in groups]
             return self._errors(runner, selector_feeds(selected))
 
-        choice, error = search(groups, errors_of, counts, budget, runs)
+        choice, error = search(groups, errors_of, counts, budget, runs, len(self._samples))
         path.unlink()
         for group, form in choice.items():
             forms |= {site: own[form] for site, own in group.forms.items() if form in own}

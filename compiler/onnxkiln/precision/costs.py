@@ -42,17 +42,18 @@ def flops(site: Site, calls: Calls | None) -> int:
     return sum(count * _at(amount, site.plan, values) for values, count in counts.items())
 
 
-def _total_bytes(plans: Iterable[tuple[Site, KernelPlan]]) -> int:
-    """Of their weights in an artifact. Nothing is packed to find it."""
+def _total_bytes(plans: Iterable[tuple[Site, KernelPlan]], *, tables: bool = True) -> int:
+    """Of their weights in an artifact. A run reads only a few rows of the `tables`."""
     weights = Weights()
     for site, plan in plans:
         arguments = dict(zip(plan.kernel.body.params, site.kernel.arguments))
-        unpacked = [x for x in plan.inputs() if x in plan.kernel.constants]
+        skipped = set() if tables else set(plan.kernel.tables)
+        unpacked = [x for x in plan.inputs() if x in plan.kernel.constants - skipped]
         for buffer, packed in plan.packed.items():
             if packed.ragged:
                 unpacked += packed.recipe[1]
-            else:
-                weights.packed(plan, buffer, arguments)
+            elif packed.source not in skipped:
+                weights.packed(plan, buffer, arguments)  # It packs only when it is written.
         for x in unpacked:
             weights.constant(arguments[x])
     return weights.size
@@ -109,16 +110,17 @@ class CostModel:
         return by_size[min(near, key=lambda tuned: abs(tuned - wanted))] if near else {}
 
     def _estimate(self, site: Site, plan: KernelPlan, values: Sequence[int]) -> float:
-        if not multiplies(site.node):  # A run reads only a few rows of a table.
+        if not multiplies(site.node):
             return _CALL_CYCLES
         if (key := (site, plan.form)) not in self._demands:
             rate = self._looped_rate if site in self._looped else self._rate
-            self._demands[key] = plan.work().cycles, _total_bytes([(site, plan)]) / rate
+            read = _total_bytes([(site, plan)], tables=False)
+            self._demands[key] = plan.work().cycles, read / rate
         computing, reading = self._demands[key]
         # Prefetching hides most of the shorter time behind the longer.
         return _CALL_CYCLES + math.hypot(_at(computing, plan, values), reading)
 
 
 def _read_rate(sites: Iterable[Site]) -> int:
-    total = _total_bytes((site, site.plan) for site in sites)
+    total = _total_bytes(((site, site.plan) for site in sites), tables=False)
     return next(rate for most, rate in _READ_RATES if total <= most)

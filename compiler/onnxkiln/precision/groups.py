@@ -29,7 +29,7 @@ NOMINAL_ERRORS = {
     Form.INT4_WEIGHTS: 9e-2,
 }
 _MOST_DAMPING = 3  # A form is not tried if its own error is over this many budgets.
-_LEAST_STEP = 0.05  # Of its cost, which a less accurate form must save.
+_FIRST_STEP, _NEXT_STEP = 0.02, 0.05  # Of its cost, which each less accurate form must save.
 _LEAST_GAIN = 1e-4  # Of the model's cost.
 _MOST_FORMS = 3  # Each takes time to compile.
 
@@ -87,9 +87,10 @@ def _layer(site: Site) -> Hashable:
 def _gains(costs: Mapping[Form, float]) -> dict[Form, float]:
     """Of the forms that are cheaper than all the more accurate ones, which come first."""
     whole = least = costs[Form.FLOAT32]
-    gains = {}
+    gains: dict[Form, float] = {}
     for form, cost in costs.items():
-        if cost < least * (1 - _LEAST_STEP) and least - cost > _LEAST_GAIN:
+        step = _NEXT_STEP if gains else _FIRST_STEP
+        if cost < least * (1 - step) and least - cost > _LEAST_GAIN:
             gains[form], least = whole - cost, cost
     spared = list(gains)[1 : max(1, len(gains) - _MOST_FORMS + 1)]
     return {form: gain for form, gain in gains.items() if form not in spared}

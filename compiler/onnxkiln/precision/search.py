@@ -13,7 +13,7 @@ from .effects import Choice, Load, measure_loads
 from .groups import Group
 
 MOST_CHECKS = 5
-_SCATTER = 1.5  # An error over n numbers is kept this over the root of n below the budget.
+_SCATTER = 1.5  # How much an error varies between inputs, if it is that of a single number.
 _BACK_OFF = 0.8  # Of the load, once more for each check that has failed.
 
 
@@ -23,9 +23,10 @@ def search(
     counts: Array,
     budget: float,
     runs: int,
+    samples: int = 1,
 ) -> tuple[Choice, float]:
     """A choice, and the largest error that it was measured to make."""
-    aims = budget / (1 + _SCATTER / np.sqrt(counts))
+    aims = budget / (1 + _SCATTER / np.sqrt(counts * samples))
 
     def load_of(choice: Choice) -> Load:
         return np.square(errors_of(choice) / aims)

@@ -17,7 +17,13 @@ from onnxkiln_passes.ir.regions import extract
 
 from .outliers import Scales, rescale
 
-_PRODUCTS = (primitives.matmul, primitives.conv, composites.grouped_matmul, composites.attention)
+_PRODUCTS = (
+    primitives.matmul,
+    primitives.conv,
+    composites.grouped_matmul,
+    composites.attention,
+    composites.ragged_attention,
+)
 _INTEGERS = (Form.INT16, Form.INT8)
 
 
