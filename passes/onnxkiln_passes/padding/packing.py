@@ -140,8 +140,6 @@ class _Packer:
         for x in dict.fromkeys(uses(node)):
             if x in self.packed:
                 whole = self.unpack(x, None if node in self.stream.masked_readers else self.kept)
-                if node.op is p.matmul:  # It runs faster on rows that are stored than on a gather.
-                    whole = control.splice([control.Span(whole, 0, whole.count)], whole.shape)
                 inner = (user for region in node.regions for user in _users_in(region))
                 for user in (node, *inner):
                     user.use([whole if y is x else y for y in user.operands])
