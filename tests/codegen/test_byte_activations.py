@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
+from onnx import numpy_helper
 from test_schedules import Case
 from test_targets import emulated
 
@@ -169,3 +170,19 @@ def test_other_cpus_multiply_bytes(cpu, machine, emulator, bits, zeros, tmp_path
     wanted = weights.of_rounded(x).astype(np.float32)
     (found,) = emulated(path, machine, "-cpu", emulator, case=lambda: (None, {"x0": x}, [wanted]))
     assert error(found, wanted) < error(found, x @ weights.matrix) / 20
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("dtype", "shape"), [("float16", ("n", 128)), ("float32", (20,))])
+def test_halves_and_vectors_of_one_block_take_a_bias(dtype, shape, tmp_path):
+    case = Case(0)
+    weights = Weights(case, shape[-1], 50, zeros="packed", scales="float16")
+    scales = numpy_helper.to_array(case.weights[1]).astype(dtype)
+    bias = case.values(50, dtype)
+    weights.inputs[1] = case.constant(scales)
+    weights.inputs += ["", case.constant(bias)]
+    weights.times(case.input(*shape, dtype=dtype))
+    x = case.values([3 if n == "n" else n for n in shape], dtype)
+    (found,) = session_of(case, tmp_path).run(None, {"x0": x})
+    assert found.dtype == dtype
+    assert error(found, weights.of_rounded(np.atleast_2d(x)) + bias) < 1e-3
