@@ -29,7 +29,7 @@ def search(
     aims = budget / (1 + _SCATTER / np.sqrt(counts * samples))
 
     def load_of(choice: Choice) -> Load:
-        return np.asarray(errors_of(choice) / aims) ** 2
+        return np.asarray(np.square(errors_of(choice) / aims))
 
     loads = measure_loads(groups, load_of, counts, budget, runs - MOST_CHECKS)
     room = 1.0
