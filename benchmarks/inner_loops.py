@@ -53,10 +53,13 @@ LOOPS = (
 )
 
 
-def disassemble(loop: Loop, folder: Path) -> list[tuple[int, str]]:
+def compile_product(loop: Loop, artifact: Path) -> None:
     model = Case("MatMul", normal(240, 768), weights(768, 768)).model()
-    onnxkiln.compile(model, folder / "model.kiln", cpu=loop.cpu, precision=loop.form)
-    (library := folder / "model.so").write_bytes(Artifact(folder / "model.kiln").code)
+    onnxkiln.compile(model, artifact, cpu=loop.cpu, precision=loop.form)
+
+
+def disassemble(artifact: Path) -> list[tuple[int, str]]:
+    (library := artifact.with_suffix(".so")).write_bytes(Artifact(artifact).code)
     command = ["llvm-objdump", "--disassemble", "--no-show-raw-insn", str(library)]
     listing = subprocess.check_output(command, text=True)
     return [(int(address, 16), text) for address, text in _LINE.findall(listing)]
@@ -105,7 +108,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if not re.search(wanted, name := f"{loop.cpu} {loop.form}"):
             continue
         with tempfile.TemporaryDirectory() as folder:
-            bodies = innermost_loops(disassemble(loop, Path(folder)))
+            compile_product(loop, artifact := Path(folder, "model.kiln"))
+            bodies = innermost_loops(disassemble(artifact))
             body = max(bodies, key=lambda body: tile_size(body, loop))
         taken, limit = simulate(body, loop)
         count = len(among(body, loop.arithmetic[:1]))

@@ -13,6 +13,7 @@ from onnx import TensorProto, compose
 from test_rounded_products import ERRORS, error
 
 import onnxkiln
+from benchmarks.inner_loops import among, disassemble, innermost_loops
 from benchmarks.operators.cases import CASES, Case, Size, normal, weights
 from onnxkiln.codegen.native.link import c_compiler
 from onnxkiln.codegen.target import find_target
@@ -125,8 +126,12 @@ def emulated(path, machine, *options, case=every_schedule):
 
 
 def disassembled(path):
-    (library := path.with_suffix(".so")).write_bytes(Artifact(path).code)
-    return subprocess.run(["objdump", "-d", library], capture_output=True, text=True).stdout
+    return "\n".join(text for _, text in disassemble(path))
+
+
+def assert_no_tile_divides(path, multiply):
+    loops = [body for body in innermost_loops(disassemble(path)) if among(body, [multiply])]
+    assert loops and not any(among(body, ["divq", "divl", "udiv"]) for body in loops)
 
 
 def runs_here(name):
@@ -184,6 +189,7 @@ def test_rounded_products_on_each_instruction(tmp_path, name, form, oldest, furt
 def test_rounded_products_on_newer_cpus(tmp_path, name, form, wanted):
     path = rounded_artifact_for(name, form, tmp_path)
     assert wanted in (listing := disassembled(path)) and "vpmaddwd" not in listing
+    assert_no_tile_divides(path, wanted)
     if set(Artifact(path).manifest.target["features"]) <= cpu.features():
         check_rounded(InferenceSession(path).run(None, float_products()[1]), form)
 
@@ -199,6 +205,7 @@ def test_rounded_products_on_newer_cpus(tmp_path, name, form, wanted):
 def test_newer_cpus_get_their_instructions(tmp_path, name, wanted, unwanted):
     listing = disassembled(path := artifact_for(name, tmp_path))
     assert [word for word in (*wanted, *unwanted) if word in listing] == wanted
+    assert_no_tile_divides(path, "vfmadd231ps")
     if runs_here(name):
         check(InferenceSession(path).run(None, every_schedule()[1]))
 

@@ -39,6 +39,12 @@ class Emitter(VectorEmitter):
         hints = (tir.integer(n, "int32") for n in (int(write), locality, data_cache))
         self.function.call_intrinsic("llvm.prefetch", element, *hints)
 
+    def _quotient(self, dividend: Size, divisor: Size) -> Tir:
+        """Where LLVM sees a division by a variable in an address, it may divide at every step."""
+        quotient = super()._quotient(dividend, divisor)
+        is_safe = isinstance(divisor, int) or tir.lanes_of(quotient) > 1
+        return quotient if is_safe else tir.opaque(quotient)
+
     def _lower(self, term: Term) -> Tir:
         match term:
             case Patched():

@@ -95,5 +95,11 @@ def laundered(value: Tir) -> Tir:
     return _as_address(tirx.call_llvm_intrin("handle", "llvm.launder.invariant.group", pointer))
 
 
+def opaque(value: Tir) -> Tir:
+    """As `laundered`, but LLVM may still hoist it out of loops."""
+    pointer = reinterpret("handle", cast("uint64", value))
+    return _as_address(intrinsic("handle", "llvm.strip.invariant.group", pointer))
+
+
 def _as_address(pointer: Tir) -> Tir:
     return cast("int64", reinterpret("uint64", pointer))

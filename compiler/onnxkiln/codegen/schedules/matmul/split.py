@@ -69,8 +69,7 @@ class Split:
         rows = e.index(sizes.minimum(end, self.rows) - first)
         if self.single_panels:
             return Share(tuple(batch), first, rows, share, 1)
-        # Sealed, or LLVM may move the division into the innermost loop.
-        start, stop = (e.sealed(s * self.panels // shares) for s in (share, share + 1))
+        start, stop = (e.index(s * self.panels // shares) for s in (share, share + 1))
         return Share(tuple(batch), first, rows, start, e.index(stop - start))
 
 
@@ -79,8 +78,7 @@ def prefetcher(
 ) -> Callable[[Size, Size], None]:
     """Spreads the reading of `panel` over all the tiles that use the one before it."""
     length = sizes.product(stream.shape[1:])
-    # LLVM might otherwise divide at every step.
-    pace = e.sealed(sizes.ceil_divide(length, depth * sizes.ceil_divide(rows, tile.rows)))
+    pace = e.index(sizes.ceil_divide(length, depth * sizes.ceil_divide(rows, tile.rows)))
     start = panel * length
 
     def prefetch(number: Size, step: Size) -> None:
