@@ -27,7 +27,7 @@ def view(
     address: int, dtype: np.dtype[Any], shape: Sequence[int], owner: object = None
 ) -> np.ndarray[Any, Any]:
     """An array over memory that `owner`, or someone else, keeps alive."""
-    memory = _Memory.from_address(address or 1)
+    memory: Any = _Memory.from_address(address or 1)
     memory.owner = owner
     return np.ndarray(shape, dtype, memory)
 

@@ -115,5 +115,5 @@ def _rounded(plan: Plan, node: Node, product: Product, rounding: Rounding) -> Ro
     def multiply(_: Emitter, panel: Size, rows: Sweep) -> None:
         rows.in_tiles(**panel_hooks(stream, panel, rounding, tuple(taps)))
 
-    fields = vars(product) | {"depth": depth}
+    fields = vars(dataclasses.replace(product, depth=depth))
     return RoundedProduct(**fields, tile=tile, right=Panels(stream, multiply), rounding=rounding)
