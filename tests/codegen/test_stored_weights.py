@@ -141,6 +141,14 @@ def test_one_last_weight_decides_whether_a_table_is_exact(odd, is_narrow, compil
     assert session.run(None, {"x0": np.arange(300)})[0].tobytes() == table.tobytes()
 
 
+def test_an_exact_table_that_is_added_takes_half_the_space(compiled):
+    case, table = Case(0), exactly("float16")(np.random.default_rng(0).random((300, 33)))
+    case.op("Add", case.input("n", 300, 33), case.constant(table))
+    (session, size), x = compiled(case.model()), np.ones((2, 300, 33), np.float32) / 3
+    assert size < 0.51 * table.nbytes
+    np.testing.assert_array_equal(session.run(None, {"x0": x})[0], x + table)
+
+
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize(
     "form", [*(pytest.param(f, marks=pytest.mark.long) for f in list(FORMS)[:2]), "int4-weights"]

@@ -109,24 +109,26 @@ def before_widening(x: Value) -> Value:
 
 
 def is_table(param: Value, constants: Collection[Value]) -> bool:
-    """Whether a kernel's constant is a large matrix, and only a run knows which rows are read."""
+    """Whether a kernel's constant is a large matrix whose rows a run picks, or adds to others."""
 
     def varies(x: Value) -> bool:
         if x.producer:
             return any(map(varies, x.producer.operands))
         return x.data is None and x not in constants
 
-    def picks_rows(user: object) -> bool:
+    def reads_rows(user: object) -> bool:
         match user:
             case Node(p.gather, [_, indices], {"axis": 0}):
                 return varies(indices)
+            case Node(_, operands, {"fn": "add"}):  # As embeddings of positions are.
+                return any(map(varies, operands))
         return False
 
     if param.rank != 2 or not param.dtype.is_float or param.dtype.itemsize > 4:
         return False
     rows, length = static(param.shape)
     large = length >= _SHORTEST_ROW and rows * length >= _SMALLEST_TABLE
-    return large and all(map(picks_rows, param.users))
+    return large and all(map(reads_rows, param.users))
 
 
 def feeds_weights(x: Value) -> bool:
