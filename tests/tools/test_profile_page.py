@@ -28,6 +28,7 @@ def kernel(index, nodes):
         index,
         f"step{index}",
         "matmul",
+        "int16" * (index % 2),
         nodes,
         ["MatMul", nodes[0]],
         [index - 1 - index % 2, index - 7],
