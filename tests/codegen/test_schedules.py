@@ -2,6 +2,7 @@
 
 import os
 import random
+from functools import partial
 
 import numpy as np
 import onnx
@@ -284,6 +285,12 @@ KINDS = [
     expand_depthwise,
     attention,
 ]
+
+
+@pytest.mark.long
+def test_bands_give_the_same_bits_on_any_threads_with_small_tiles(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnxkiln, "compile", partial(onnxkiln.compile, cpu="x86-64-v3"))
+    test_a_random_layer_matches_onnx_runtime(expand_depthwise, 0, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ The map between them, the largest in a mobile network, never leaves the core's c
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from onnxkiln_passes.ir import sizes
 from onnxkiln_passes.ir.expr import Expr, Load
 from onnxkiln_passes.ir.sizes import Size
@@ -30,7 +32,8 @@ def expand_depthwise(plan: Plan) -> bool:
         Blocks(plan, product, between).store(whole)
         add_depthwise(plan, spread, flat(whole, between.shape))
         return True
-    product = product.with_addressable_left(plan)
+    # Where a band ends, and so which rows fall in short tiles, depends on the number of threads.
+    product = replace(product.with_addressable_left(plan), tile=replace(product.tile, in_flight=1))
     multiplier = Multiplier(plan, product, inline=has_light_epilogue(kernel, expand, between))
     strips, tile = Strips(plan, spread), product.tile
     images, height, width, channels = between.shape

@@ -66,6 +66,7 @@ class Tile:
     unroll: int = 4  # Steps in a loop's turn.
     instruction: Instruction = MULTIPLY_ADD
     together: int = 1  # Rows that go through a long epilogue in step.
+    in_flight: int = _IN_FLIGHT  # With 1, a row's sum has one order in tiles of every height.
 
     @staticmethod
     def choose(
@@ -250,7 +251,7 @@ class Tile:
             return operands.multiply(lefts)
         # A small tile keeps several sums for each result, so that none waits for the one before.
         chains = min(
-            self.unroll // instruction.steps, max(1, _IN_FLIGHT // (height * self.vectors))
+            self.unroll // instruction.steps, max(1, self.in_flight // (height * self.vectors))
         )
         height += -height % instruction.rows  # A row that is lacking repeats the last.
         lefts += lefts[-1:] * (height - len(lefts))
