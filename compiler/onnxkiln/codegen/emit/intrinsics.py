@@ -43,6 +43,11 @@ def multiply_add(a: Expr, b: Expr | float, total: Expr | float) -> Expr:
     return raw("multiply_add", a, b, total) if a.dtype.is_float else total + a * b
 
 
+def magnitude_bits(x: Expr) -> Expr:
+    """As integers, float32 magnitudes keep their order, NaN is above them all, and max is quick."""
+    return x.bitcast(I32) & 0x7FFFFFFF
+
+
 def accumulated(combine: str, total: Expr, value: Expr) -> Expr:
     """One step of a reduction."""
     match combine, value:

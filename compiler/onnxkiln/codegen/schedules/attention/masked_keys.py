@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnxkiln_passes.ir.dtypes import BOOL, F32, I32, I64
+from onnxkiln_passes.ir.dtypes import BOOL, F32, I64
 from onnxkiln_passes.ir.expr import Expr, Formula, Load, apply, at_least, const, reduce
 from onnxkiln_passes.ir.sizes import Size
 
 from ...emit.emitter import Emitter
+from ...emit.intrinsics import magnitude_bits
 from ..matmul.tile import Tile
 
 _MASKED = -5000.0  # Masks add anything from -10,000 to minus infinity.
@@ -54,8 +55,7 @@ def largest_key(keys: Formula, values: Formula, count: Size) -> Expr:
     def over(combine: str, x: Formula, change: Callable[[Expr], Expr]) -> Expr:
         return reduce(combine, (count, x.shape[1]), (), lambda i: change(x[first + i[0], i[1]]))
 
-    # As integers, magnitudes keep their order and NaN is above them all.
-    largest = over("max", keys, lambda k: abs(k).bitcast(I32)).bitcast(F32)
+    largest = over("max", keys, magnitude_bits).bitcast(F32)
     return largest + over("add", values, lambda v: v * 0)
 
 

@@ -28,11 +28,11 @@ class RoundedFactors:
         self.rounding, self.block, (keys, self.size) = rounding, block, v
         self.tile = Tile(I32, tile.rows, tile.vectors, tile.lanes, 1, rounding.instruction)
         self.memory = self.keys, self.values, self.queries, self.weights = (
-            scratch("rounded_keys", I32, keys, rounding.steps + 1),
+            scratch("rounded_keys", I32, keys, rounding.words),
             scratch(
                 "rounded_values", I32, sizes.ceil_divide(keys, block), block // 2 + 1, self.size
             ),
-            scratch("rounded_queries", I32, rounding.steps + 1, tile.width),
+            scratch("rounded_queries", I32, rounding.words, tile.width),
             scratch("rounded_weights", I32, block // 2 + 1, tile.width),
         )
         plan.form = rounding.form

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxkiln_passes.ir.dtypes import F32, I8, I32, U8
 from onnxkiln_passes.ir.evaluate import static
-from onnxkiln_passes.ir.expr import Const, Expr, Load, apply, const, reduce, when
+from onnxkiln_passes.ir.expr import Const, Expr, Load, apply, const, reduce
 from onnxkiln_passes.ir.graph import Node
 from onnxkiln_passes.ir.quantization import Fields
 from onnxkiln_passes.ir.sizes import Shape, Size
@@ -22,7 +22,7 @@ from ...instructions import available
 from ...instructions.instruction import Instruction
 from ...plan import Plan
 from ...target import Target
-from .rounding import TO_INTEGER, largest_magnitude
+from .rounding import TO_INTEGER, largest_magnitude, stage_block
 
 _TOP = 127
 _LEAST_PEAK = 2.0**-119  # Keeps a block's gain finite, and its scale a normal number.
@@ -90,15 +90,11 @@ class ByteRows:
         order = np.arange(run).reshape(-1, 4, fields).transpose(0, 2, 1).ravel().tolist()
         with e.loop(self.blocks) as block:
 
-            def stage(k: Size) -> None:
-                at = block * self.block + k
-                e.store(values[k], when([self.depth - 1 - at], element(at), const(0, F32)))
-
             def round_(k: Size) -> None:
                 shifted = multiply_add(values[k], gain, TO_INTEGER)
                 e.store(levels[k], shifted.bitcast(I32) - const(TO_INTEGER, F32).bitcast(I32))
 
-            e.vectors(self.block, [lanes], stage)
+            stage_block(e, element, block, self.depth, values)
             peak = e.let(apply("max", largest_magnitude(values), _LEAST_PEAK))
             gain = e.let(_TOP / peak)
             e.vectors(self.block, [lanes], round_)

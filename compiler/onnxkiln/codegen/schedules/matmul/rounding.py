@@ -21,7 +21,7 @@ from onnxkiln_passes.ir.expr import Buffer, Expr, Formula, Load, apply, const, r
 from onnxkiln_passes.ir.sizes import Shape, Size
 
 from ...emit.emitter import Emitter
-from ...emit.intrinsics import multiply_add
+from ...emit.intrinsics import magnitude_bits, multiply_add
 from ...emit.lanes import lane_of, lanes_in
 from ...forms import Form
 from ...instructions import available
@@ -116,12 +116,7 @@ class Rounding:
         lanes, run = e.target.lanes(), self.instruction.depth
         values, unit, size = e.local(F32, self.length), e.local(F32, 1)[0], e.local(F32, 1)[0]
         with e.loop(self.blocks) as block:
-
-            def stage(k: Size) -> None:
-                at = block * self.length + k
-                e.store(values[k], when([self.depth - 1 - at], element(at), const(0, F32)))
-
-            e.vectors(self.length, [lanes], stage)
+            stage_block(e, element, block, self.depth, values)
             e.store(unit, const(1 / _HEADROOM, F32))
             e.store(size, self._size(values))
             with e.when(~((size > 1 / _ORDINARY) & (size < _ORDINARY))):
@@ -229,9 +224,22 @@ class Rounding:
         return rounded, scales[..., 0, 0, :].astype(np.float32)
 
 
+def stage_block(
+    e: Emitter, element: Callable[[Size], Expr], block: Size, depth: int, values: Buffer
+) -> None:
+    """Computes a block of a row into `values`, with zeros past its `depth`."""
+    (length,) = values.shape
+
+    def stage(k: Size) -> None:
+        at = block * length + k
+        e.store(values[k], when([depth - 1 - at], element(at), const(0, F32)))
+
+    e.vectors(length, [e.target.lanes()], stage)
+
+
 def largest_magnitude(values: Buffer | Formula) -> Expr:
-    """The largest magnitude, or NaN. Integers compare faster."""
-    bits = reduce("max", values.shape, (), lambda k: values[k].bitcast(I32) & I32.limits[1])
+    """The largest magnitude, or NaN."""
+    bits = reduce("max", values.shape, (), lambda k: magnitude_bits(values[k]))
     return bits.bitcast(F32)
 
 

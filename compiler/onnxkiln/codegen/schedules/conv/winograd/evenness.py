@@ -16,6 +16,7 @@ from onnxkiln_passes.ir.expr import Expr, Formula, apply, const, within
 from onnxkiln_passes.ir.sizes import Shape
 
 from ....emit.emitter import Emitter
+from ....emit.intrinsics import magnitude_bits
 from ....emit.lanes import lanes_in
 from ....emit.reductions import across_lanes
 from ....emit.typical_sizes import guess
@@ -46,7 +47,7 @@ def is_even(
         with e.loop(vectors // together) as step:
             firsts = [(step * together + k) * width for k in range(together)]
             values = [x[(*place, sizes.minimum(c, channels - width) + lane)] for c in firsts]
-            e.store(peak, _greatest([*map(_magnitude, values), peak]))
+            e.store(peak, _greatest([*map(magnitude_bits, values), peak]))
 
     e.store(highest, const(0, I32))
     with e.loops(points) as point:
@@ -73,8 +74,3 @@ def is_even(
 
 def _greatest(values: Iterable[Expr]) -> Expr:
     return reduce(partial(apply, "max"), values)
-
-
-def _magnitude(value: Expr) -> Expr:
-    """As integers, magnitudes keep their order and NaN is above them all."""
-    return value.bitcast(I32) & 0x7FFFFFFF

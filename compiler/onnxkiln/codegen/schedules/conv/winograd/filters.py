@@ -103,7 +103,7 @@ class RoundedFilters(Filters):
         self, plan: Plan, node: Node, axes: Sequence[Axis], tile: Tile, rounding: Rounding
     ) -> None:
         self.rounding, plan.form = rounding, rounding.form
-        super().__init__(plan, node, axes, tile, rounding.blocks * (rounding.steps + 1))
+        super().__init__(plan, node, axes, tile, rounding.blocks * rounding.words)
         self.timed_steps = rounding.float_steps
         self.unrounded = scratch("unrounded", F32, self.points, rounding.depth + _SKEW)
         self.scratch.append(self.unrounded)
@@ -120,7 +120,7 @@ class RoundedFilters(Filters):
             self.rounding.round_row(e, lambda k: self.unrounded[point, k], self._words(point, row))
 
     def _words(self, point: Size, row: Size) -> Callable[[Shape], Load]:
-        stored = (self.block, self.rounding.blocks, self.rounding.steps + 1)
+        stored = (self.block, self.rounding.blocks, self.rounding.words)
         return lambda k: self.patches[point, sizes.ravel((row, *k), stored)]
 
     def _operands(self, point: Size, number: Size) -> Operands:
